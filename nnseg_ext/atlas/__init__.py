@@ -1,0 +1,1 @@
+"""The probabilistic atlas and its placement on a patient."""

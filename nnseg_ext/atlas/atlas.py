@@ -1,0 +1,141 @@
+"""One probability map for each organ, centred on the organ, and the way to place it on a patient.
+
+An organ's map goes where the locator saw that organ. If the locator missed it, or saw something of the
+wrong size or in the wrong place, it goes where the other organs say it should be (after Okada et al., 2015).
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from scipy import ndimage
+
+from nnseg_ext.atlas.organs import Organ, look_up
+from nnseg_ext.data.files import require_version, staged
+from nnseg_ext.data.grid import Box, bounding_box
+from nnseg_ext.planning.frame import Frame
+
+FORMAT_VERSION = 1
+# What the locator saw is no organ if its volume is outside these multiples of the usual one,
+PLAUSIBLE_VOLUME = (0.1, 5.0)
+# or if it is further than this many deviations from where its neighbours put it.
+PLAUSIBLE_DEVIATIONS = 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The part of a frame where an organ may be."""
+
+    box: Box
+    mask: np.ndarray
+
+
+@dataclass(frozen=True)
+class Placement:
+    centre: np.ndarray
+    doubt: float = 0.0
+    """Millimetres to add to the margin, where the centre comes from the neighbours."""
+
+
+@dataclass(frozen=True, eq=False)
+class OrganMap:
+    probability: np.ndarray
+    """(z, y, x) on a grid whose middle voxel is the organ's centre."""
+    spacing: float
+    margin: float
+    """Millimetres beyond the non-zero probabilities that an unseen organ may reach."""
+    volume: float
+
+    def on_frame(self, frame: Frame, centre: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
+        """The probabilities, or other values on a grid with the same middle, over a whole frame."""
+        values = self.probability if values is None else values
+        positions = [
+            frame.origin[axis] + frame.spacing[axis] * np.arange(frame.shape[axis]) for axis in range(3)
+        ]
+        return look_up(
+            values,
+            [(positions[axis] - centre[axis]) / self.spacing + values.shape[axis] // 2 for axis in range(3)],
+        )
+
+    def region(self, frame: Frame, placement: Placement, growth: float = 0) -> Region | None:
+        """None if all of it is out of view."""
+        reach = (self.margin + placement.doubt + growth) / self.spacing
+        allowed = ndimage.distance_transform_edt(np.pad(self.probability, int(reach) + 1) == 0) <= reach
+        mask = self.on_frame(frame, placement.centre, allowed)
+        box = bounding_box(mask)
+        return None if box is None else Region(box, mask[box])
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Where the organs lie from one another. Both arrays are indexed by [from class, to class]."""
+
+    offsets: np.ndarray
+    """The mean (z, y, x) step between two centres."""
+    deviations: np.ndarray
+    """The root mean square error of that step. Infinite for organs never seen together."""
+
+    def predict(self, label: int, centres: dict[int, np.ndarray]) -> Placement | None:
+        """Where the other organs put this one. Closer relations count for more."""
+        others = [other for other in centres if other != label and np.isfinite(self.deviations[other, label])]
+        if not others:
+            return None
+        votes = np.array([centres[other] + self.offsets[other, label] for other in others])
+        deviations = self.deviations[others, label]
+        # One organ found in the wrong place must not drag the others after it.
+        dissent = np.linalg.norm(votes - np.median(votes, axis=0), axis=1) / deviations
+        weights = (dissent <= max(PLAUSIBLE_DEVIATIONS, dissent.min())) / deviations**2
+        return Placement(
+            np.average(votes, axis=0, weights=weights), float(np.average(deviations, weights=weights))
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Atlas:
+    maps: dict[int, OrganMap]
+    layout: Layout
+
+    def place(self, seen: dict[int, Organ]) -> dict[int, Placement]:
+        """A centre for each organ that can be placed, from the organs that a label map shows."""
+        low, high = PLAUSIBLE_VOLUME
+        centres = {
+            label: organ.centre
+            for label, organ in seen.items()
+            if label in self.maps and low <= organ.volume / self.maps[label].volume <= high
+        }
+        placements = {}
+        for label in self.maps:
+            expected = self.layout.predict(label, centres)
+            if label in centres and not _contradicts(expected, centres, label):
+                placements[label] = Placement(centres[label])
+            elif expected is not None:
+                placements[label] = expected
+        return placements
+
+    def save(self, file: Path) -> None:
+        arrays = {str(label): organ.probability for label, organ in self.maps.items()}
+        arrays |= {"offsets": self.layout.offsets, "deviations": self.layout.deviations}
+        organs = {label: (organ.spacing, organ.margin, organ.volume) for label, organ in self.maps.items()}
+        metadata = {"nnseg": json.dumps({"format_version": FORMAT_VERSION, "organs": organs})}
+        with staged(file) as draft:
+            draft.write_bytes(safetensors.numpy.save(arrays, metadata))
+
+    @classmethod
+    def load(cls, file: Path) -> "Atlas":
+        with safetensors.safe_open(file, "numpy") as stored:
+            metadata = json.loads(stored.metadata()["nnseg"])
+            require_version(metadata["format_version"], FORMAT_VERSION, file)
+            maps = {
+                int(key): OrganMap(stored.get_tensor(key), *rest) for key, rest in metadata["organs"].items()
+            }
+            return cls(maps, Layout(stored.get_tensor("offsets"), stored.get_tensor("deviations")))
+
+
+def _contradicts(expected: Placement | None, centres: dict[int, np.ndarray], label: int) -> bool:
+    """It takes two neighbours to outvote an organ's own estimate."""
+    if expected is None or len(centres) < 3:
+        return False
+    return bool(np.linalg.norm(centres[label] - expected.centre) > PLAUSIBLE_DEVIATIONS * expected.doubt)

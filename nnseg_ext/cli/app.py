@@ -1,0 +1,217 @@
+"""The commands. Each imports its work when it runs, so that `--help` does not wait for torch."""
+
+import shlex
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from nnseg_ext.cli.reporting import reported
+from nnseg_ext.data.workspace import Workspace
+
+app = typer.Typer(
+    help="Segment CT from few labels, on nnU-Net v2.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Images = Annotated[
+    Path, Argument(exists=True, help="Folder of scans. Channels are CASE_0000, CASE_0001, ...")
+]
+Labels = Annotated[Path, Option(exists=True, help="Folder of label maps, named like their scans.")]
+NamesFile = Annotated[
+    Path, Option(exists=True, dir_okay=False, help='JSON, such as {"liver": 6, "spleen": 1}.')
+]
+Unlabeled = Annotated[Path | None, Option(exists=True, help="Folder of scans without labels.")]
+Sparse = Annotated[
+    bool | None,
+    Option("--sparse/--dense", help="An axial slice with nothing drawn was not annotated / is background."),
+]
+Slices = Annotated[
+    Path | None, Option(exists=True, dir_okay=False, help='JSON of annotated slices: {"case1": [10, 30]}.')
+]
+Channels = Annotated[
+    str | None, Option(help="Channel names, such as T1,T2. Default: CT or MR, by the values.")
+]
+Dataset = Annotated[str, Argument(help="The data set's id or folder name.")]
+Preset = Annotated[str | None, Option(help="paper-intestine, paper-japa, demo, or a TOML file.")]
+Budget = Annotated[
+    str | None,
+    Option(help="Time for everything, such as 45m or 2h. Default: 1h on a CPU, no limit on a GPU."),
+]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Fix one setting; repeatable.")
+]
+Device = Annotated[str | None, Option(help="cuda, mps or cpu. Default: the best one present.")]
+ModelIn = Annotated[Path, Argument(exists=True, file_okay=False, help="A model folder, ours or nnU-Net's.")]
+ModelOut = Annotated[Path, Option(file_okay=False, help="The model folder to write.")]
+
+
+def _listed(text: str | None) -> list[str] | None:
+    return [item.strip() for item in text.split(",") if item.strip()] if text else None
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Argument(file_okay=False, help="Folder to write to.")] = Path("nnseg-demo"),
+    device: Device = None,
+) -> None:
+    """Run the whole pipeline on built-in phantoms. Downloads nothing."""
+    from nnseg_ext.pipeline import demo
+
+    demo.demo(out, device=device)
+
+
+@app.command()
+def run(
+    images: Images,
+    labels: Labels,
+    names: NamesFile,
+    out: ModelOut,
+    unlabeled: Unlabeled = None,
+    sparse: Sparse = None,
+    slices: Slices = None,
+    channels: Channels = None,
+    budget: Budget = None,
+    preset: Preset = None,
+    overrides: Overrides = None,
+    device: Device = None,
+) -> None:
+    """Convert, plan and train. The same command continues an interrupted run."""
+    from nnseg_ext.planning.settings import load_settings, parse_budget
+
+    settings, seconds = load_settings(preset, overrides or ()), parse_budget(budget) if budget else None
+    from nnseg_ext.data.convert import Sources
+    from nnseg_ext.pipeline import run
+
+    run.run(
+        Sources(images, labels, names, unlabeled, sparse, slices, _listed(channels)),
+        out,
+        settings,
+        seconds,
+        device,
+    )
+
+
+@app.command()
+def convert(
+    images: Images,
+    labels: Labels,
+    names: NamesFile,
+    number: Annotated[int, Option("--id", min=1, max=999, help="The new data set's id.")],
+    name: Annotated[str, Option(help="The new data set's name.")],
+    unlabeled: Unlabeled = None,
+    sparse: Sparse = None,
+    slices: Slices = None,
+    channels: Channels = None,
+) -> None:
+    """Check scans and labels, and write them as an nnU-Net raw data set."""
+    from nnseg_ext.data import convert
+
+    convert.convert(
+        convert.Sources(images, labels, names, unlabeled, sparse, slices, _listed(channels)), number, name
+    )
+
+
+@app.command()
+def plan(
+    dataset: Dataset,
+    budget: Budget = None,
+    preset: Preset = None,
+    overrides: Overrides = None,
+    device: Device = None,
+) -> None:
+    """Fingerprint, plan and preprocess a data set for this machine."""
+    from nnseg_ext.planning.settings import load_settings, parse_budget
+
+    settings, seconds = load_settings(preset, overrides or ()), parse_budget(budget) if budget else None
+    name = Workspace.from_environment().dataset_name(dataset)
+    from nnseg_ext.planning import plan
+
+    plan.plan(name, settings, seconds, device)
+
+
+@app.command()
+def train(
+    dataset: Dataset,
+    out: ModelOut,
+    fold: Annotated[str, Option(help="A fold's number, or all.")] = "0",
+    device: Device = None,
+) -> None:
+    """Train every planned stage and write the model. The same command continues an interrupted run."""
+    if fold != "all" and not fold.isdecimal():
+        raise typer.BadParameter("give a fold's number, or all.", param_hint="--fold")
+    name = Workspace.from_environment().dataset_name(dataset)
+    from nnseg_ext.pipeline import train
+
+    train.train(name, out, fold if fold == "all" else int(fold), device)
+
+
+@app.command()
+def predict(
+    model: ModelIn,
+    scans: Annotated[Path, Argument(metavar="INPUT", exists=True, help="A scan, or a folder of scans.")],
+    output: Annotated[Path, Argument(file_okay=False, help="Folder for the label maps.")],
+    organs: Annotated[str | None, Option(help="Only these structures, such as liver,spleen.")] = None,
+    tta: Annotated[bool, Option(help="Average over the mirrorings that the model trained with.")] = True,
+    exact: Annotated[bool, Option("--exact", help="Compute in float32.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace results that exist.")] = False,
+    device: Device = None,
+) -> None:
+    """Segment scans. Each result is on its scan's grid, with your label values."""
+    from nnseg_ext.inference import predict
+
+    predict.predict(model, scans, output, _listed(organs), tta, exact, device, overwrite)
+
+
+@app.command()
+def evaluate(
+    reference: Annotated[Path, Argument(exists=True, help="Folder of reference label maps.")],
+    predictions: Annotated[
+        list[Path], Argument(exists=True, help="One folder of label maps for each method.")
+    ],
+    out: Annotated[Path, Option(file_okay=False, help="Folder for the tables.")],
+    names: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="Default: named by value.")
+    ] = None,
+    sparse: Sparse = None,
+) -> None:
+    """Score predictions against references."""
+    from nnseg_ext.evaluation import evaluate
+
+    evaluate.evaluate(reference, predictions, out, names, sparse)
+
+
+@app.command()
+def atlas(
+    model: ModelIn,
+    output: Annotated[Path, Argument(file_okay=False, help="Folder for one NIfTI file per organ.")],
+    scan: Annotated[
+        list[Path] | None,
+        Option(exists=True, dir_okay=False, help="Place it on this scan; once per channel."),
+    ] = None,
+    device: Device = None,
+) -> None:
+    """Write a model's atlas as NIfTI, to look at."""
+    from nnseg_ext.inference.atlas_files import write_atlas
+
+    for file in write_atlas(model, output, scan, device):
+        typer.echo(file)
+
+
+@app.command()
+def env() -> None:
+    """Print the nnUNet_* variables, for: eval "$(nnseg env)"."""
+    for name, value in Workspace.from_environment().variables().items():
+        typer.echo(f"export {name}={shlex.quote(value)}")
+
+
+def main() -> None:
+    # timm's import warns about torch's own plans, which users can do nothing about.
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.jit")
+    with reported():
+        app()

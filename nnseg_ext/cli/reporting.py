@@ -1,0 +1,33 @@
+"""How a command talks to its user."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nnseg_ext.errors import InputError
+from nnseg_ext.progress import console
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints through the console that draws the progress bars, so the two do not garble each other."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        text = f"Note: {record.getMessage()}" if warning else record.getMessage()
+        console.print(text, style="yellow" if warning else None, soft_wrap=True)
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Show the package's log, and end on bad input with its message and no traceback."""
+    log, handler = logging.getLogger("nnseg_ext"), _ConsoleHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    except (InputError, OSError) as error:
+        console.print(f"Error: {error}", style="red", soft_wrap=True)
+        raise SystemExit(1) from error
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)

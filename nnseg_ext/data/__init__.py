@@ -1,0 +1,1 @@
+"""Scans, labels and data sets on disk."""

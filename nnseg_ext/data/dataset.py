@@ -1,0 +1,118 @@
+"""An nnU-Net raw data set, converted by this package or not."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from os.path import expandvars
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from nnseg_ext.data.files import digest, read_json, require_version, visible_entries
+from nnseg_ext.data.names import Names
+from nnseg_ext.data.volumes import ENDINGS, Volume, read_scan
+from nnseg_ext.errors import InputError
+
+FORMAT_VERSION = 1
+LABELLED_IMAGES, LABELS, UNLABELLED_IMAGES = "imagesTr", "labelsTr", "imagesUnlabeled"
+CASES_TABLE = "cases.csv"
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    images: list[Path]
+    label: Path | None
+    patient: str
+
+
+def stored_names(description: dict[str, Any], source: Path | str = "dataset.json") -> Names:
+    """The values in the label files of the data set that this `dataset.json` describes."""
+    names = Names.parse(description["labels"], source)
+    if "regions_class_order" in description or any(len(values) > 1 for values in names.structures.values()):
+        raise InputError(f"{source}: region labels are not supported. Give each structure one value.")
+    if [values[0] for values in names.structures.values()] != list(names.classes.values()):
+        raise InputError(f"{source}: nnU-Net needs label values 1, 2, 3, ... Use `nnseg convert` for gaps.")
+    return names
+
+
+def user_names(description: dict[str, Any]) -> Names:
+    """The values that the user's own files had, and that results carry."""
+    return (
+        Names.parse(description["nnseg"]["values"]) if "nnseg" in description else stored_names(description)
+    )
+
+
+class Dataset:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        file = folder / "dataset.json"
+        self.description: dict[str, Any] = read_json(file)
+        if missing := {"channel_names", "labels", "file_ending"} - self.description.keys():
+            raise InputError(f"{file}: it lacks {', '.join(sorted(missing))}.")
+        if "nnseg" in self.description:
+            require_version(self.description["nnseg"].get("format_version"), FORMAT_VERSION, file)
+        self.ending: str = self.description["file_ending"]
+        if self.ending not in ENDINGS:
+            raise InputError(f"{file}: {self.ending} files are not supported; use {', '.join(ENDINGS)}.")
+        self.names = stored_names(self.description, file)
+        self.user_names = user_names(self.description)
+        self.cases = self._find_cases()
+
+    def read(self, case: Case) -> tuple[Volume, Volume | None]:
+        scan = read_scan(case.images)
+        if len(scan.voxels) != (expected := len(self.description["channel_names"])):
+            raise InputError(
+                f"{case.images[0]}: {len(scan.voxels)} channels, but dataset.json has {expected}."
+            )
+        return scan, self.names.read_labels(case.label, on=scan.grid) if case.label else None
+
+    def signature(self) -> str:
+        """Changes when a case, a patient or a label file does."""
+        cases = [
+            (case.name, case.patient, case.label and digest(case.label.read_bytes()))
+            for case in self.cases.values()
+        ]
+        return digest([self.description, cases])
+
+    def _find_cases(self) -> dict[str, Case]:
+        files: dict[str, tuple[list[Path], Path | None]] = {}
+        if "dataset" in self.description:
+            for name, entry in self.description["dataset"].items():
+                images = [self.folder / expandvars(image) for image in entry["images"]]
+                files[name] = images, self.folder / expandvars(entry["label"])
+        else:
+            for name, images in self._scans_in(LABELLED_IMAGES).items():
+                files[name] = images, self.folder / LABELS / f"{name}{self.ending}"
+        if not files:
+            raise InputError(f"{self.folder / LABELLED_IMAGES}: found no CASE_0000{self.ending}.")
+        if missing := [str(label) for _, label in files.values() if label and not label.is_file()]:
+            raise InputError(f"Missing {', '.join(missing)}. Scans without labels go in {UNLABELLED_IMAGES}.")
+        # A scan that was labelled later may still lie among the unlabelled ones.
+        for name, images in self._scans_in(UNLABELLED_IMAGES).items():
+            files.setdefault(name, (images, None))
+        patients = self._patients()
+        return {name: Case(name, *files[name], patients.get(name) or name) for name in sorted(files)}
+
+    def _scans_in(self, subfolder: str) -> dict[str, list[Path]]:
+        scans = defaultdict(list)
+        for file in visible_entries(self.folder / subfolder):
+            if match := re.fullmatch(rf"(.+)_\d{{4}}{re.escape(self.ending)}", file.name):
+                scans[match[1]].append(file)
+        return scans
+
+    def _patients(self) -> dict[str, str]:
+        file = self.folder / CASES_TABLE
+        if not file.exists():
+            return {}
+        try:
+            table = pd.read_csv(
+                file, sep=None, engine="python", dtype=str, keep_default_na=False, encoding="utf-8-sig"
+            )
+            table = table.rename(columns=lambda column: column.strip().lower()).fillna("")
+            return dict(zip(table["case"].str.strip(), table["patient"].str.strip(), strict=True))
+        except (ValueError, KeyError) as error:
+            raise InputError(
+                f"{file}: expected UTF-8 CSV with the columns case and patient ({error})."
+            ) from error

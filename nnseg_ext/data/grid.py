@@ -1,0 +1,99 @@
+"""Where a file's voxels lie in the patient.
+
+In memory every array is in one orientation, that of nnU-Net's reorienting readers: its last three axes
+(z, y, x) run towards the head, the front and the patient's right. A `Grid` converts to and from the
+order in which one file stores its voxels.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+
+import nibabel as nib
+import numpy as np
+from nibabel import orientations
+
+Box = tuple[slice, ...]
+
+LEFT_RIGHT_AXIS = 2
+# Two grids are the same if no voxel is further off than this share of the smallest voxel edge.
+GRID_TOLERANCE = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    affine: np.ndarray
+    """From stored voxel indices to RAS millimetres."""
+    stored_shape: tuple[int, ...]
+    """Three axes, and any trailing axes of length 1."""
+    header: nib.Nifti1Header | None = field(default=None, repr=False)
+    """The geometry fields of a NIfTI source, so that results repeat them exactly."""
+
+    @cached_property
+    def _orientation(self) -> np.ndarray:
+        return orientations.io_orientation(self.affine)
+
+    @cached_property
+    def stored_axes(self) -> tuple[int, ...]:
+        """The stored axis behind z, y and x."""
+        return tuple(int(axis) for axis in np.argsort(self._orientation[:, 0])[::-1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored_shape[axis] for axis in self.stored_axes)
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """Millimetres along z, y and x."""
+        return tuple(float(np.linalg.norm(self.affine[:3, axis])) for axis in self.stored_axes)
+
+    def from_stored(self, voxels: np.ndarray) -> np.ndarray:
+        """(i, j, k[, channel]) as stored to ([channel,] z, y, x), without a copy."""
+        return orientations.apply_orientation(voxels, self._orientation).T
+
+    def to_stored(self, voxels: np.ndarray) -> np.ndarray:
+        back = orientations.ornt_transform(orientations.axcodes2ornt("RAS"), self._orientation)
+        return orientations.apply_orientation(voxels.T, back)
+
+    def slice_index(self, stored_index: int) -> int:
+        """The z of an axial slice that the file stores at `stored_index`."""
+        upwards = self._orientation[self.stored_axes[0], 1] > 0
+        return stored_index if upwards else self.shape[0] - 1 - stored_index
+
+    def mismatch(self, other: "Grid") -> str | None:
+        """Why two grids do not hold the same voxels in the patient, whatever their stored order."""
+        if self.shape != other.shape:
+            return f"it has {_dimensions(self.shape)} voxels against {_dimensions(other.shape)}"
+        offset = float(np.linalg.norm(self._corners() - other._corners(), axis=1).max())
+        if offset > GRID_TOLERANCE * min(self.spacing):
+            return f"its voxels lie up to {offset:.1f} mm away"
+        return None
+
+    def _corners(self) -> np.ndarray:
+        upright = self.affine @ orientations.inv_ornt_aff(self._orientation, self.stored_shape[:3])
+        return nib.affines.apply_affine(upright, list(product(*((0, n - 1) for n in self.shape[::-1]))))
+
+
+def _dimensions(shape: tuple[int, ...]) -> str:
+    return " x ".join(str(length) for length in shape[::-1])
+
+
+def bounding_box(mask: np.ndarray, margin: int = 0) -> Box | None:
+    """The box around a mask's true voxels, or None if it has none."""
+    box: list[slice] = []
+    for axis, length in enumerate(mask.shape):
+        others = tuple(other for other in range(mask.ndim) if other != axis)
+        found = np.flatnonzero(mask[tuple(box)].any(axis=others))
+        if not found.size:
+            return None
+        box.append(slice(max(int(found[0]) - margin, 0), min(int(found[-1]) + 1 + margin, length)))
+    return tuple(box)
+
+
+def whole(shape: tuple[int, ...]) -> Box:
+    return tuple(slice(0, length) for length in shape)
+
+
+def relative(box: Box, outer: Box) -> Box:
+    """`box` as an index into an array that covers `outer`."""
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))

@@ -1,0 +1,148 @@
+"""Structures, and their values in the user's files.
+
+Inside the package the structures are classes 1 to N in the order given here, and N + 1 marks voxels that
+nobody annotated, as nnU-Net's `ignore` label does.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnseg_ext.data.files import read_json
+from nnseg_ext.data.grid import Grid
+from nnseg_ext.data.volumes import Volume, read_label_values
+from nnseg_ext.errors import InputError
+
+MAX_STRUCTURES = 250
+MAX_VALUE = 65535
+_UNKNOWN = 255
+_SIDES = {"left", "right", "l", "r", "lt", "rt"}
+
+
+@dataclass(frozen=True)
+class Names:
+    structures: dict[str, tuple[int, ...]]
+    """Each structure's values. Results carry the first."""
+    background: tuple[int, ...] = (0,)
+    unannotated: tuple[int, ...] = ()
+
+    @classmethod
+    def read(cls, file: Path) -> "Names":
+        """Read `{"liver": 6, ...}`, or the labels of an nnU-Net `dataset.json`."""
+        content = read_json(file)
+        if isinstance(content, dict) and isinstance(content.get("labels"), dict):
+            content = content["labels"]
+        return cls.parse(content, file)
+
+    @classmethod
+    def parse(cls, content: Any, source: Path | str = "names") -> "Names":
+        if not isinstance(content, Mapping):
+            raise InputError(f'{source}: expected names and values, such as {{"liver": 1, "spleen": 2}}.')
+        entries: dict[str, tuple[int, ...]] = {}
+        slugs: dict[str, str] = {}
+        owners = {0: "background"}
+        for given, value in content.items():
+            name = slug(given) if slug(given) in ("background", "ignore") else given.strip()
+            if not slug(name) or slugs.setdefault(slug(name), given) != given:
+                raise InputError(f"{source}: the name '{given}' is empty or too like another. Rename it.")
+            entries[name] = _values(value, f"{source}: '{name}'")
+            for number in entries[name]:
+                if owners.setdefault(number, name) != name:
+                    raise InputError(
+                        f"{source}: '{owners[number]}' and '{name}' both have the value {number}. "
+                        "Give each value to one name; overlapping regions are not supported."
+                    )
+        background = tuple(sorted({0, *entries.pop("background", ())}))
+        unannotated = entries.pop("ignore", ())
+        if not 1 <= len(entries) <= MAX_STRUCTURES:
+            raise InputError(f"{source}: it names {len(entries)} structures; give 1 to {MAX_STRUCTURES}.")
+        return cls(dict(sorted(entries.items(), key=lambda entry: entry[1][0])), background, unannotated)
+
+    def to_json(self) -> dict[str, list[int]]:
+        entries = {"background": self.background, **self.structures, "ignore": self.unannotated}
+        return {name: list(values) for name, values in entries.items() if values}
+
+    @property
+    def classes(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.structures, start=1)}
+
+    @property
+    def ignore(self) -> int:
+        return len(self.structures) + 1
+
+    def sided(self) -> list[str]:
+        """The structures whose name says left or right."""
+        return [
+            name
+            for name in self.structures
+            if _SIDES & {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+        ]
+
+    def select(self, wanted: Sequence[str]) -> list[str]:
+        """The structures that the user typed, whatever their letter case."""
+        known = {slug(name): name for name in self.structures}
+        if unknown := [name for name in wanted if slug(name) not in known]:
+            raise InputError(
+                f"Unknown structure {', '.join(unknown)}. Choose from {', '.join(self.structures)}."
+            )
+        return [known[slug(name)] for name in wanted]
+
+    def read_labels(self, file: Path, on: Grid | None = None) -> Volume:
+        """Read a label file as classes. With `on`, it must lie on that grid, in any stored order."""
+        volume = read_label_values(file)
+        if on is not None and (reason := volume.grid.mismatch(on)):
+            raise InputError(f"{file}: not on its scan's grid: {reason}. Export it with the scan's geometry.")
+        return Volume(self.encode(volume.voxels, file), volume.grid)
+
+    def encode(self, values: np.ndarray, source: Path | str) -> np.ndarray:
+        """The user's values as classes."""
+        table = np.full(MAX_VALUE + 1, _UNKNOWN, np.uint8)
+        for index, group in enumerate((self.background, *self.structures.values(), self.unannotated)):
+            table[list(group)] = index
+        with np.errstate(invalid="ignore"):
+            whole_numbers = values.astype(np.uint16)
+        if (invalid := whole_numbers != values).any():
+            raise InputError(
+                f"{source}: labels must be whole numbers from 0 to {MAX_VALUE}, but it holds "
+                f"{_census(values[invalid])}. If it was resampled, do that again with nearest neighbour."
+            )
+        classes = np.ascontiguousarray(table[whole_numbers])
+        if classes.max() == _UNKNOWN:
+            unnamed = whole_numbers[classes == _UNKNOWN]
+            raise InputError(
+                f"{source}: it holds {_census(unnamed)}, which the names file lacks. Name each value there, "
+                f'or drop it on purpose with "background": {np.unique(unnamed)[:20].tolist()}.'
+            )
+        return classes
+
+    def decode(self, classes: np.ndarray) -> np.ndarray:
+        """Classes as the user's values."""
+        values = [0, *(group[0] for group in self.structures.values())]
+        return np.array(values, np.min_scalar_type(max(values)))[classes]
+
+
+def slug(name: str) -> str:
+    """A structure's name as it appears in configuration and file names."""
+    return re.sub(r"[\W_]+", "_", name).strip("_").lower()
+
+
+def _values(given: Any, where: str) -> tuple[int, ...]:
+    texts = [
+        str(value).strip().removesuffix(".0") for value in (given if isinstance(given, list) else [given])
+    ]
+    if not texts or not all(text.isdecimal() and int(text) <= MAX_VALUE for text in texts):
+        raise InputError(
+            f'{where} has the value {given!r}. Write "name": value, with a whole number up to {MAX_VALUE} '
+            "or a list of them."
+        )
+    return tuple(int(text) for text in texts)
+
+
+def _census(values: np.ndarray, most: int = 5) -> str:
+    found, counts = np.unique(values, return_counts=True)
+    listed = [f"{value:g} ({count} voxels)" for value, count in zip(found[:most], counts, strict=False)]
+    return ", ".join(listed) + (f" and {len(found) - most} more values" if len(found) > most else "")

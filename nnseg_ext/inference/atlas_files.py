@@ -1,0 +1,52 @@
+"""`nnseg atlas`: a model's atlas as NIfTI files to look at."""
+
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+
+from nnseg_ext.data.files import visible_entries
+from nnseg_ext.data.grid import Grid, whole
+from nnseg_ext.data.names import slug
+from nnseg_ext.data.volumes import write_volume
+from nnseg_ext.errors import InputError
+from nnseg_ext.inference.folder import load_model
+from nnseg_ext.inference.model import Model
+from nnseg_ext.inference.predict import read_like_training
+from nnseg_ext.inference.segmenter import Options
+from nnseg_ext.networks.devices import choose_device
+from nnseg_ext.planning.frame import Frame
+
+
+def write_atlas(
+    model: Path, output: Path, scan: list[Path] | None = None, device: str | None = None
+) -> list[Path]:
+    """Write each organ's probabilities: in their usual places, or placed on a scan and on its grid."""
+    loaded = load_model(model, Options(choose_device(device)))
+    if not isinstance(loaded, Model) or loaded.experts is None or not loaded.experts.atlas.maps:
+        raise InputError(f"{model} has no atlas.")
+    if output.is_file() or visible_entries(output):
+        raise InputError(f"{output} is not empty. Choose another folder.")
+    atlas = loaded.experts.atlas
+    volume = read_like_training(scan, loaded.hounsfield) if scan else None
+    placements = loaded.experts.locator.place(atlas, volume) if volume else {}
+    anchor = max(atlas.maps, key=lambda label: atlas.maps[label].volume)
+
+    written = []
+    for name, label in loaded.names.classes.items():
+        if label not in (placements if volume else atlas.maps):
+            continue
+        organ = atlas.maps[label]
+        if volume:
+            grid = volume.grid
+            frame = Frame(grid.shape, grid.spacing, whole(grid.shape), grid.shape)
+            probability = organ.on_frame(frame, placements[label].centre)
+        else:
+            probability = organ.probability
+            corner = atlas.layout.offsets[anchor, label] - organ.spacing * (np.array(probability.shape) // 2)
+            grid = Grid(
+                nib.affines.from_matvec(np.eye(3) * organ.spacing, corner[::-1]), probability.shape[::-1]
+            )
+        written.append(output / f"{slug(name)}.nii.gz")
+        write_volume(written[-1], probability, grid)
+    return written

@@ -1,0 +1,31 @@
+"""Reading nnU-Net checkpoints."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nnseg_ext.errors import InputError
+
+FINAL, BEST, LATEST = "checkpoint_final.pth", "checkpoint_best.pth", "checkpoint_latest.pth"
+
+# nnU-Net's own trainers log NumPy numbers, and NumPy 1 and 2 pickle those under different names.
+_SCALAR = np.float64(0).__reduce__()[0]
+_NUMPY_GLOBALS: list[Any] = [
+    *((_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    *(type(np.dtype(kind)) for kind in ("f2", "f4", "f8", "i4", "i8")),
+    np.dtype,
+]
+
+
+def read_checkpoint(file: Path) -> dict[str, Any]:
+    """Runs no code from the file."""
+    try:
+        with torch.serialization.safe_globals(_NUMPY_GLOBALS):
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise InputError(
+            f"{file}: damaged, or holds more than weights and numbers. Copy it again."
+        ) from error

@@ -1,0 +1,70 @@
+"""`nnseg predict`."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from nnseg_ext.data.discovery import find_scans
+from nnseg_ext.data.volumes import Volume, in_hounsfield_units, read_scan, write_volume
+from nnseg_ext.errors import InputError, Problems
+from nnseg_ext.inference.folder import load_model
+from nnseg_ext.inference.segmenter import Options
+from nnseg_ext.networks.devices import choose_device
+from nnseg_ext.progress import track
+
+log = logging.getLogger(__name__)
+
+
+def predict(
+    model: Path,
+    scans: Path,
+    output: Path,
+    organs: Sequence[str] | None = None,
+    tta: bool = True,
+    exact: bool = False,
+    device: str | None = None,
+    overwrite: bool = False,
+) -> list[Path]:
+    """Write `output/<case>.nii.gz` for a scan, or for each in a folder.
+
+    A bad scan does not stop the others: the error comes after they are written.
+    """
+    loaded = load_model(model, Options(choose_device(device), mirror=tta, exact=exact))
+    wanted = loaded.names.select(organs) if organs else list(loaded.names.structures)
+    cases = find_scans(scans, channels=len(loaded.hounsfield))
+    targets = {case: output / f"{case}.nii.gz" for case in cases}
+    if output.is_file() or output.resolve() in {files[0].parent.resolve() for files in cases.values()}:
+        raise InputError(f"{output} is a file, or holds the scans themselves. Choose another output folder.")
+    if not overwrite and (taken := [target.name for target in targets.values() if target.exists()]):
+        raise InputError(
+            f"{output} already has {', '.join(taken[:5])}. Choose another folder, or --overwrite."
+        )
+
+    problems = Problems()
+    for case, files in track(cases.items(), "Predicting", len(cases)):
+        with problems.caught():
+            scan = read_like_training(files, loaded.hounsfield)
+            classes = loaded.segment(scan, wanted)
+            write_volume(targets[case], loaded.names.decode(classes), scan.grid)
+            found = np.unique(classes[classes > 0])
+            missing = [name for name in wanted if loaded.names.classes[name] not in found]
+            log.info(f"{targets[case]}" + (f" (not found: {', '.join(missing)})" if missing else ""))
+    problems.raise_any()
+    return list(targets.values())
+
+
+def read_like_training(files: Sequence[Path], hounsfield: Sequence[bool]) -> Volume:
+    scan = read_scan(files)
+    if len(scan.voxels) != len(hounsfield):
+        raise InputError(
+            f"{files[0]}: it has {len(scan.voxels)} channels, and the model takes {len(hounsfield)}. Give "
+            "a folder with CASE_0000, CASE_0001 and so on for every case."
+        )
+    if any(needed and not found for needed, found in zip(hounsfield, in_hounsfield_units(scan), strict=True)):
+        raise InputError(
+            f"{files[0]}: its values run from {scan.voxels.min():g} to {scan.voxels.max():g}, but the model "
+            "was trained on Hounsfield units. Export it without rescaling or offset."
+        )
+    return scan

@@ -1,0 +1,101 @@
+"""nnU-Net configurations for a given spacing and size."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from nnunetv2.experiment_planning.experiment_planners.default_experiment_planner import ExperimentPlanner
+from nnunetv2.preprocessing.resampling.resample_torch import resample_torch_fornnunet
+from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
+
+from nnseg_ext.errors import InputError
+from nnseg_ext.networks import unpadded_unet
+from nnseg_ext.networks.swin_unet import SwinUNet
+from nnseg_ext.planning.fingerprint import Fingerprint
+from nnseg_ext.planning.plans import PLANS_NAME, TEACHER
+
+NNUNET_MEMORY_GB = 8
+NNUNET_WIDTH = 32
+# Left for the driver and the batches.
+RESERVED_GB = 1.5
+
+Configuration = dict[str, Any]
+
+
+class ConfigurationPlanner(ExperimentPlanner):
+    """nnU-Net's planner, at an isotropic spacing and with a cap on the patch."""
+
+    def __init__(self, dataset_name: str, fingerprint: Fingerprint, memory_gb: float) -> None:
+        super().__init__(dataset_name, plans_name=PLANS_NAME, suppress_transpose=True)
+        self.dataset_fingerprint = fingerprint.for_nnunet()
+        self.extent = fingerprint.extent
+        self.scans = len(fingerprint.cases)
+        self.memory_gb = min(NNUNET_MEMORY_GB, max(memory_gb - RESERVED_GB, 1))
+        self.max_voxels = math.inf
+
+    def unet(self, name: str, spacing: float, width: int, size: float | Sequence[int]) -> Configuration:
+        """`size` is a patch, or the most voxels that a patch may have."""
+        median_shape = np.maximum(np.round(self.extent / spacing), 1).astype(int).tolist()
+        self.UNet_base_num_features = width
+        if isinstance(size, Sequence):
+            start, self.max_voxels, self.UNet_vram_target_GB = list(size), math.inf, 1e6
+        else:
+            start, self.max_voxels, self.UNet_vram_target_GB = median_shape, size, self.memory_gb
+        configuration = self.get_plans_for_configuration(
+            [spacing] * 3,
+            start,
+            self.generate_data_identifier(name),
+            math.prod(median_shape) * self.scans,
+            {},
+        )
+        return configuration | {
+            "patch_size": [int(edge) for edge in configuration["patch_size"]],
+            "median_image_size_in_voxels": median_shape,
+            "batch_dice": True,
+        }
+
+    def unpadded(self, name: str, spacing: float, width: int, patch: Sequence[int]) -> Configuration:
+        if not all(map(unpadded_unet.fits, patch)):
+            raise InputError(f"The unpadded U-Net cannot take the patch {list(patch)}. Use 92, 100, 108, ...")
+        return self.unet(name, spacing, width, patch) | {
+            "patch_size": list(patch),
+            "halo": unpadded_unet.HALO,
+            "architecture": _architecture(unpadded_unet.UnpaddedUNet, {"width": width}),
+        }
+
+    def swin(self, spacing: float, width: int, patch: Sequence[int], window: int) -> Configuration:
+        # Normalisation and resampling are as for any other configuration.
+        common = self.unet(TEACHER, spacing, width, (8, 8, 8))
+        return common | {
+            "patch_size": list(patch),
+            "spacing": [spacing] * 2,
+            "median_image_size_in_voxels": common["median_image_size_in_voxels"][1:],
+            "architecture": _architecture(SwinUNet, {"size": list(patch), "width": width, "window": window}),
+        }
+
+    def static_estimate_VRAM_usage(
+        self, patch: Sequence[int], channels: int, classes: int, name: str, settings: dict, imports: tuple
+    ) -> float:
+        # nnU-Net's own sets the thread count from nnUNet_n_proc_DA, which fails where that is 0.
+        if math.prod(patch) > self.max_voxels:
+            return math.inf
+        with torch.device("meta"):
+            network = get_network_from_plans(name, settings, imports, channels, classes, allow_init=False)
+        return network.compute_conv_feature_map_size(patch)
+
+    def determine_resampling(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return *_linear(is_seg=False), *_linear(is_seg=True)
+
+    def determine_segmentation_softmax_export_fn(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return _linear(is_seg=False)
+
+
+def _linear(is_seg: bool) -> tuple[Any, dict[str, bool]]:
+    return resample_torch_fornnunet, {"is_seg": is_seg, "force_separate_z": False}
+
+
+def _architecture(network: type, settings: dict[str, Any]) -> dict[str, Any]:
+    name = f"{network.__module__}.{network.__name__}"
+    return {"network_class_name": name, "arch_kwargs": settings, "_kw_requires_import": []}

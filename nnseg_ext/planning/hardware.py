@@ -1,0 +1,109 @@
+"""How fast a network trains and predicts on the device, by trying it."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from nnseg_ext.errors import InputError
+from nnseg_ext.networks.build import build_network
+from nnseg_ext.networks.devices import low_precision, mixed_precision
+
+# Cropping, augmentation and the loss, which the trial leaves out.
+STEP_OVERHEAD = 1.15
+# A CPU would need minutes to try a step past this, so its time is worked out from a matrix product's.
+MAX_CPU_TRIAL_FLOPS = 2e12
+CONVOLUTION_EFFICIENCY = 0.4
+
+
+@dataclass(frozen=True)
+class Speed:
+    step: float
+    """Seconds for one training step."""
+    tile: float
+    """Seconds to predict one patch."""
+
+
+class Hardware(Protocol):
+    name: str
+    is_gpu: bool
+    memory_gb: float
+
+    def speed(self, configuration: dict[str, Any], channels: int, classes: int) -> Speed: ...
+
+
+class LocalHardware:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.is_gpu = device.type == "cuda"
+        self.name, self.memory_gb = f"{device.type}, {torch.get_num_threads()} threads", float("inf")
+        if self.is_gpu:
+            properties = torch.cuda.get_device_properties(device)
+            self.name, self.memory_gb = properties.name, properties.total_memory / 2**30
+        self.name += f", {str(low_precision(device) or torch.float32).removeprefix('torch.')}"
+        self._known: dict[str, Speed] = {}
+
+    def speed(self, configuration: dict[str, Any], channels: int, classes: int) -> Speed:
+        shape = (configuration["batch_size"], channels, *configuration["patch_size"])
+        key = repr((configuration["architecture"], shape, classes))
+        if key not in self._known:
+            self._known[key] = self._extrapolate(configuration, shape, classes) or self._try(
+                configuration, shape, classes
+            )
+        return self._known[key]
+
+    def _extrapolate(
+        self, configuration: dict[str, Any], shape: tuple[int, ...], classes: int
+    ) -> Speed | None:
+        if self.is_gpu:
+            return None
+        with torch.device("meta"), FlopCounterMode(display=False) as counter:
+            build_network(configuration, shape[1], classes)(torch.empty(shape))
+        # The backward pass costs two forward ones.
+        if (flops := 3 * counter.get_total_flops()) < MAX_CPU_TRIAL_FLOPS:
+            return None
+        matrix = torch.ones(2048, 2048, device=self.device)
+        with mixed_precision(self.device):
+            rate = 2 * len(matrix) ** 3 / _seconds(lambda: matrix @ matrix)
+        step = flops / (rate * CONVOLUTION_EFFICIENCY)
+        return Speed(step, step / (3 * shape[0]))
+
+    def _try(self, configuration: dict[str, Any], shape: tuple[int, ...], classes: int) -> Speed:
+        network = build_network(configuration, shape[1], classes).to(self.device)
+        optimizer = torch.optim.AdamW(network.parameters(), fused=True)
+        patches = torch.randn(shape, device=self.device)
+
+        def step() -> torch.Tensor:
+            optimizer.zero_grad()
+            with mixed_precision(self.device):
+                loss = -network(patches).float().log_softmax(dim=1)[:, 0].mean()
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        @torch.inference_mode()
+        def tile() -> torch.Tensor:
+            with mixed_precision(self.device):
+                return network.eval()(patches[:1])
+
+        try:
+            return Speed(_seconds(step) * STEP_OVERHEAD, _seconds(tile))
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                f"Batches of shape {shape} do not fit in the memory of {self.name}. Free it, or --set a "
+                "smaller patch, batch or width."
+            ) from error
+
+
+def _seconds(work: Callable[[], torch.Tensor]) -> float:
+    """The median of a few runs, after one that pays for choosing kernels."""
+    times: list[float] = []
+    while len(times) < 4 or (sum(times[1:]) < 0.5 and len(times) < 10):
+        start = time.perf_counter()
+        work().sum().item()  # Waits for the device.
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])

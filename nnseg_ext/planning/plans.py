@@ -1,0 +1,99 @@
+"""The plans file: nnU-Net's own, with this package's entries under the key `nnseg`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from nnseg_ext.data.files import read_json, require_version
+from nnseg_ext.data.names import slug
+from nnseg_ext.errors import InputError
+from nnseg_ext.planning.settings import Optimizer, Strict, Training
+
+PLANS_NAME = "nnsegPlans"
+FORMAT_VERSION = 1
+TEACHER, ISOTROPIC, LOCATOR = "2d", "3d_iso", "3d_locator"
+
+
+def expert_configuration(organ: str) -> str:
+    return f"expert_{slug(organ)}"
+
+
+class Recipe(Training):
+    """How one configuration trains."""
+
+    epochs: int
+    steps_per_epoch: int
+    optimizer: Optimizer
+    learning_rate: float
+    mirror_axes: tuple[int, ...]
+    deep_supervision: bool
+    expected_seconds: float
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+
+class Expert(Strict):
+    organ: str
+    label: int
+    head: Literal["generalist", "random"]
+
+
+class Decision(Strict):
+    topic: str
+    choice: str
+    reason: str
+
+
+class Pipeline(Strict):
+    """What holds for all stages."""
+
+    format_version: int = FORMAT_VERSION
+    seed: int
+    data_signature: str
+    semi_supervised: bool
+    validates: bool
+    teacher_weights: str
+    unlabelled_limit: int
+    """How many unlabelled scans there is time to pseudo-label."""
+    largest_component: list[str]
+    experts: list[str]
+    class_shares: list[float]
+    hounsfield: list[bool]
+    tile_step: float
+    expected_seconds: float
+    decisions: list[Decision]
+
+
+@dataclass(frozen=True)
+class Plans:
+    content: dict[str, Any]
+    pipeline: Pipeline
+
+    @classmethod
+    def parse(cls, content: dict[str, Any], source: Path | str) -> "Plans":
+        if "nnseg" not in content:
+            raise InputError(
+                f"{source}: not made by `nnseg plan`. Run that, then train with -p {PLANS_NAME}."
+            )
+        require_version(content["nnseg"].get("format_version"), FORMAT_VERSION, source)
+        return cls(content, Pipeline.model_validate(content["nnseg"]))
+
+    @classmethod
+    def read(cls, preprocessed: Path) -> "Plans":
+        file = preprocessed / f"{PLANS_NAME}.json"
+        if not file.is_file():
+            raise InputError(f"{file} does not exist. Run `nnseg plan {preprocessed.name}` first.")
+        return cls.parse(read_json(file), file)
+
+    def configuration(self, name: str) -> dict[str, Any]:
+        """A configuration, with what it inherits filled in."""
+        own = self.content["configurations"][name]
+        return {**self.configuration(own["inherits_from"]), **own} if "inherits_from" in own else own
+
+    def recipe(self, name: str) -> Recipe:
+        return Recipe.model_validate(self.configuration(name)["nnseg"])
+
+    def expert(self, name: str) -> Expert:
+        return Expert.model_validate(self.configuration(name)["expert"])

@@ -1,0 +1,178 @@
+"""What a preset or `--set` can say. A setting left at None is the planner's to decide."""
+
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+
+from nnseg_ext.data.workspace import bundled
+from nnseg_ext.errors import InputError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Edge = Annotated[int, Field(ge=8, le=1024)]
+# nnU-Net's planner starts from a cube of this edge, and only shrinks it.
+UNetEdge = Annotated[int, Field(ge=8, le=256)]
+Spacing = Annotated[float, Field(ge=0.05, le=50)]
+Optimizer = Literal["sgd", "adam", "adamw"]
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)\s*")
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Training(Strict):
+    """The settings that pass unchanged into a stage's recipe."""
+
+    schedule: Literal["poly", "constant"] = "poly"
+    warmup: Fraction = 0.05
+    patience: PositiveInt | None = None
+    ce_weight: Fraction = 0.3
+    pseudo_weight: Annotated[float, Field(ge=0)] = 1.0
+    foreground_share: Fraction = 0.67
+    augment: bool = True
+    cutout: bool = False
+
+
+class StageSettings(Training):
+    share: PositiveFloat
+    epochs: PositiveInt
+    steps_per_epoch: PositiveInt | Literal["pass"] = 250
+    optimizer: Optimizer | None = None
+    learning_rate: PositiveFloat | None = None
+    mirror: bool | None = None
+
+
+class NetworkSettings(StageSettings):
+    batch: PositiveInt | None = None
+    deep_supervision: bool = True
+
+
+class TeacherSettings(NetworkSettings):
+    weights: str
+    width: Annotated[int, Field(gt=0, multiple_of=3)]
+    window: Annotated[int, Field(ge=2)] | None = None
+    patch: tuple[Edge, Edge] | None = None
+    spacing: Spacing | None = None
+
+
+class UNetSettings(NetworkSettings):
+    width: PositiveInt | None = None
+    patch: tuple[UNetEdge, UNetEdge, UNetEdge] | None = None
+
+
+class StudentSettings(UNetSettings):
+    network: Literal["unet", "unpadded"] = "unet"
+
+
+class LocatorSettings(UNetSettings):
+    spacing: Spacing | None = None
+
+
+class ExpertSettings(StageSettings):
+    head: Literal["generalist", "random"] = "generalist"
+
+
+class Settings(Strict):
+    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    folds: Annotated[int, Field(ge=2)]
+    min_validation_patients: Annotated[int, Field(ge=2)]
+    tile_step: Annotated[float, Field(gt=0, le=1)]
+    spacing: Spacing | None = None
+    semi_supervised: bool | None = None
+    atlas: bool = True
+    largest_component: bool = True
+    compact: list[str] | None = None
+    experts: list[str] | None = None
+    teacher: TeacherSettings
+    student: StudentSettings
+    locator: LocatorSettings
+    expert: ExpertSettings
+
+
+def load_settings(preset: str | None = None, overrides: Sequence[str] = ()) -> Settings:
+    """The defaults, then a preset (a name or a TOML file), then `KEY=VALUE` overrides."""
+    content: dict[str, Any] = {}
+    for layer in (
+        _read_preset("default"),
+        _read_preset(preset or "default"),
+        *map(_parse_override, overrides),
+    ):
+        _merge(content, layer)
+    try:
+        settings = Settings.model_validate(content)
+    except ValidationError as error:
+        raise InputError("\n".join(map(_explain, error.errors()))) from error
+    weights = settings.teacher.weights
+    if weights in ("imagenet", "random"):
+        return settings
+    if not (file := Path(weights).expanduser().resolve()).is_file():
+        raise InputError(f"teacher.weights: {file} is no file. Give a weights file, imagenet or random.")
+    return settings.model_copy(update={"teacher": settings.teacher.model_copy(update={"weights": str(file)})})
+
+
+def parse_budget(text: str) -> float:
+    """Seconds in `45m`, `2h`, `1h30m` or `3d`."""
+    spelled = text.strip().lower()
+    seconds = sum(float(number) * _SECONDS[unit[0]] for number, unit in _DURATION.findall(spelled))
+    if _DURATION.sub("", spelled) or not seconds:
+        raise InputError(f"The budget '{text}' is no length of time. Write it like 45m, 2h, 1h30m or 3d.")
+    return seconds
+
+
+def format_duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def _read_preset(preset: str) -> dict[str, Any]:
+    shipped = {file.stem: file for file in sorted(bundled("plans").glob("*.toml"))}
+    file = shipped.get(preset, Path(preset))
+    if not file.is_file():
+        raise InputError(
+            f"There is no preset '{preset}'. Choose from {', '.join(shipped)}, or give a TOML file."
+        )
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{file}: not valid TOML in UTF-8 ({error}).") from error
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals:
+        raise InputError(f"--set {override}: write KEY=VALUE, such as student.width=16.")
+    # Values stay text, which the settings' own types then read. Shells strip quotes anyway.
+    value: Any = text
+    if key.split(".")[-1] in ("patch", "compact", "experts"):
+        value = [item for part in text.strip("[]()").split(",") if (item := part.strip(" '\""))]
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def _merge(content: dict[str, Any], layer: dict[str, Any]) -> None:
+    for key, value in layer.items():
+        if isinstance(value, dict) and isinstance(content.get(key), dict):
+            _merge(content[key], value)
+        else:
+            content[key] = value
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"][:2]))
+    if problem["type"] == "extra_forbidden":
+        return f"There is no setting '{key}'. docs/plans.md lists them."
+    return f"Setting {key} = {problem['input']!r}: {problem['msg']}."

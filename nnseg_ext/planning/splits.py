@@ -1,0 +1,114 @@
+"""Which patients train and which validate."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnunetv2.utilities.crossval_split import generate_crossval_split
+from scipy.cluster.hierarchy import DisjointSet
+
+from nnseg_ext.data.files import read_json, write_json
+from nnseg_ext.errors import InputError
+from nnseg_ext.planning.fingerprint import Fingerprint
+from nnseg_ext.planning.plans import PLANS_NAME, Pipeline
+
+SPLITS_FILE = "splits_final.json"
+PATIENTS_FILE = f"{PLANS_NAME}_patients.json"
+# nnU-Net's own, so that both give the same folds where each patient has one scan.
+SPLIT_SEED = 12345
+
+FoldName = int | str
+
+
+@dataclass(frozen=True)
+class Cohort:
+    labelled: dict[str, str]
+    """Each case's patient."""
+    unlabelled: dict[str, str]
+    partial: list[str]
+    """The labelled cases with unannotated voxels."""
+
+    @classmethod
+    def of(cls, fingerprint: Fingerprint) -> "Cohort":
+        """Copies of one scan count as one patient, and an unlabelled copy is left out."""
+        groups = DisjointSet(facts.case.name for facts in fingerprint.cases)
+        first: dict[tuple[str, str], str] = {}
+        copies = set()
+        for facts in (*fingerprint.labelled, *fingerprint.unlabelled):
+            name = facts.case.name
+            if ("scan", facts.content) in first:
+                copies.add(name)
+            for key in (("scan", facts.content), ("patient", facts.case.patient)):
+                groups.merge(first.setdefault(key, name), name)
+        patients = {name: min(group) for group in groups.subsets() for name in group}
+        return cls(
+            labelled={f.case.name: patients[f.case.name] for f in fingerprint.labelled},
+            unlabelled={
+                f.case.name: patients[f.case.name]
+                for f in fingerprint.unlabelled
+                if f.case.name not in copies
+            },
+            partial=[facts.case.name for facts in fingerprint.labelled if not facts.complete],
+        )
+
+    @property
+    def patients(self) -> list[str]:
+        return sorted(set(self.labelled.values()))
+
+    def make_splits(self, folds: int) -> list[dict[str, list[str]]]:
+        return [
+            {
+                role: [case for case, patient in self.labelled.items() if patient in split[role]]
+                for role in split
+            }
+            for split in generate_crossval_split(self.patients, SPLIT_SEED, min(folds, len(self.patients)))
+        ]
+
+    def check(self, splits: list[dict[str, list[str]]], file: Path) -> None:
+        for fold, split in enumerate(splits):
+            if unknown := sorted({*split["train"], *split["val"]} - self.labelled.keys()):
+                raise InputError(
+                    f"{file}: {', '.join(unknown)} is no labelled case. Mend or delete the file."
+                )
+            validating = {self.labelled[case] for case in split["val"]}
+            if leaked := [case for case in split["train"] if self.labelled[case] in validating]:
+                raise InputError(
+                    f"{file}: fold {fold} trains on {', '.join(leaked)}, whose patient also validates. "
+                    "Mend the file, or delete it and plan again."
+                )
+
+
+@dataclass(frozen=True)
+class Split:
+    """The cases of one fold. No validation patient is in any other list."""
+
+    train: list[str]
+    validation: list[str]
+    unlabelled: list[str]
+    partial: list[str]
+    """The training cases with unannotated voxels."""
+
+    @property
+    def pseudo_labelled(self) -> list[str]:
+        return self.partial + self.unlabelled
+
+
+def write_splits(preprocessed: Path, cohort: Cohort, splits: list[dict[str, list[str]]] | None) -> None:
+    write_json(preprocessed / PATIENTS_FILE, vars(cohort))
+    if splits is not None:
+        write_json(preprocessed / SPLITS_FILE, splits)
+
+
+def read_split(preprocessed: Path, pipeline: Pipeline, fold: FoldName) -> Split:
+    cohort = Cohort(**read_json(preprocessed / PATIENTS_FILE))
+    train, validation = list(cohort.labelled), []
+    if fold != "all" and pipeline.validates:
+        file = preprocessed / SPLITS_FILE
+        splits = read_json(file)
+        cohort.check(splits, file)
+        if not 0 <= int(fold) < len(splits):
+            raise InputError(f"{file} has folds 0 to {len(splits) - 1}. Choose one of them, or all.")
+        train, validation = splits[int(fold)]["train"], splits[int(fold)]["val"]
+    held_out = {cohort.labelled[case] for case in validation}
+    unlabelled = [case for case, patient in cohort.unlabelled.items() if patient not in held_out]
+    partial = [case for case in train if case in cohort.partial]
+    return Split(train, validation, unlabelled[: pipeline.unlabelled_limit], partial)

@@ -1,0 +1,77 @@
+"""Which structures are one piece in a stable place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+from nnseg_ext.data.components import largest_piece
+from nnseg_ext.data.volumes import Volume
+
+# Shares of a structure that its largest piece must hold: in 3D, and on its axial slices. A winding tube
+# can pass the first but not the second, which is also all that sparse labels can show.
+WHOLE_IN_3D, WHOLE_IN_SLICES = 0.95, 0.8
+# How far its centre may wander between patients, as a share of its own diagonal.
+STABLE_SPREAD = 0.6
+SLICES_SAMPLED = 24
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One structure in one case."""
+
+    centre: np.ndarray
+    """(y, x) in mm from the middle of the slice."""
+    extent: np.ndarray
+    """(z, y, x) in mm."""
+    whole_in_slices: float
+    whole_in_3d: float | None
+    """None where part of the case is not annotated."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    compact: bool
+    reason: str
+
+
+def measure_shapes(labels: Volume, ignore: int) -> dict[int, Shape]:
+    spacing = np.array(labels.grid.spacing)
+    complete = labels.voxels.max() != ignore
+    shapes = {}
+    for label, box in enumerate(ndimage.find_objects(labels.voxels, ignore - 1), start=1):
+        if box is None:
+            continue
+        mask = labels.voxels[box] == label
+        drawn = np.flatnonzero(mask.any(axis=(1, 2)))
+        sample = mask[drawn[:: -(-len(drawn) // SLICES_SAMPLED)]]
+        centre = np.add(ndimage.center_of_mass(mask.sum(axis=0)), [box[1].start, box[2].start])
+        shapes[label] = Shape(
+            centre=(centre - np.array(labels.grid.shape[1:]) / 2) * spacing[1:],
+            extent=mask.shape * spacing,
+            whole_in_slices=float(sum(largest_piece(plane).sum() for plane in sample) / sample.sum()),
+            whole_in_3d=float(largest_piece(mask).sum() / mask.sum()) if complete else None,
+        )
+    return shapes
+
+
+def judge(label: int, cases: Sequence[dict[int, Shape]]) -> Verdict:
+    present = [case for case in cases if label in case]
+    if not present:
+        return Verdict(False, "never annotated")
+    shapes = [case[label] for case in present]
+    in_3d = [shape.whole_in_3d for shape in shapes if shape.whole_in_3d is not None]
+    if in_3d and (share := np.percentile(in_3d, 10)) < WHOLE_IN_3D:
+        return Verdict(False, f"in several pieces: the largest holds as little as {share:.0%}")
+    if (share := np.mean([shape.whole_in_slices for shape in shapes])) < WHOLE_IN_SLICES:
+        return Verdict(False, f"in several pieces on axial slices: the largest holds {share:.0%}")
+
+    # Patients lie differently on the table, so any other structure may serve as the landmark.
+    landmarks = set.intersection(*(set(case) for case in present)) - {label}
+    centres = np.array([shape.centre for shape in shapes])
+    offsets = [centres, *(centres - [case[other].centre for case in present] for other in landmarks)]
+    spread = min(np.sqrt(offset.var(axis=0).sum()) for offset in offsets)
+    if spread > STABLE_SPREAD * np.median([np.linalg.norm(shape.extent[1:]) for shape in shapes]):
+        return Verdict(False, f"in no stable place: its centre varies by {spread:.0f} mm")
+    return Verdict(True, "one piece in a stable place")

@@ -1,0 +1,99 @@
+"""Augmentation of one patch, on whichever device holds it. The odds and ranges are nnU-Net's."""
+
+import numpy as np
+import torch
+from scipy.spatial.transform import Rotation
+from torch.nn import functional
+
+MAX_ROTATION = np.radians(30)
+CUTOUT_EDGE = (0.1, 0.4)
+
+
+def random_warp(random: np.random.Generator, dimensions: int) -> np.ndarray | None:
+    """A matrix from patch offsets to scan offsets, or None for a plain crop."""
+    rotate, scale = random.random(2) < 0.2
+    if not (rotate or scale):
+        return None
+    angles = random.uniform(-MAX_ROTATION, MAX_ROTATION, 3) * rotate
+    rotation = Rotation.from_euler("xyz", angles if dimensions == 3 else (0, 0, angles[2])).as_matrix()
+    return rotation[:dimensions, :dimensions] * (random.uniform(0.7, 1.4) if scale else 1)
+
+
+def warp(
+    image: torch.Tensor, labels: torch.Tensor, matrix: np.ndarray, patch: list[int]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Sample a patch from the middle of a (channel, ...) image and its (...) labels."""
+    # grid_sample counts from -1 to 1, and names the axes in reverse.
+    scaled = (matrix * patch / np.array(labels.shape)[:, None])[::-1, ::-1]
+    theta = torch.tensor(np.pad(scaled, ((0, 0), (0, 1))), dtype=torch.float32, device=image.device)
+    grid = functional.affine_grid(theta[None], [1, 1, *patch], align_corners=False)
+    return (
+        functional.grid_sample(image[None], grid, "bilinear", "border", align_corners=False)[0],
+        functional.grid_sample(labels[None, None].float(), grid, "nearest", "border", False)[0, 0].to(labels),
+    )
+
+
+def vary_intensities(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
+    noisy, blurred, brighter, contrasted, coarse, inverse_gamma, gamma = random.random(7) < (
+        *(0.1, 0.2, 0.15, 0.15, 0.25, 0.1, 0.3),
+    )
+    channels = []
+    for channel in image:
+        if noisy:
+            noise = torch.from_numpy(random.standard_normal(channel.shape, np.float32))
+            channel = channel + random.uniform(0, 0.1) * noise.to(channel.device)
+        if blurred and random.random() < 0.5:
+            channel = _blur(channel, random.uniform(0.5, 1, channel.ndim))
+        if brighter:
+            channel = channel * _around_one(random, 0.75, 1.25)
+        if contrasted:
+            stretched = (channel - channel.mean()) * _around_one(random, 0.75, 1.25) + channel.mean()
+            channel = stretched.clamp(channel.min(), channel.max())
+        if coarse and random.random() < 0.5:
+            channel = _coarsen(channel, random.uniform(0.5, 1))
+        if inverse_gamma:
+            channel = -_gamma(-channel, _around_one(random, 0.7, 1.5))
+        if gamma:
+            channel = _gamma(channel, _around_one(random, 0.7, 1.5))
+        channels.append(channel)
+    return torch.stack(channels)
+
+
+def cut_out(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
+    """Blank one box, half of the time. Its labels stay, so the network must infer them from around it."""
+    if random.random() < 0.5:
+        return image
+    shape = np.array(image.shape[1:])
+    edges = np.ceil(shape * random.uniform(*CUTOUT_EDGE, len(shape))).astype(int)
+    corner = random.integers(0, shape - edges + 1)
+    image = image.clone()
+    image[(slice(None), *map(slice, corner, corner + edges))] = 0
+    return image
+
+
+def _around_one(random: np.random.Generator, low: float, high: float) -> float:
+    return random.uniform(low, 1) if random.random() < 0.5 else random.uniform(1, high)
+
+
+def _blur(channel: torch.Tensor, sigmas: np.ndarray) -> torch.Tensor:
+    for axis, sigma in enumerate(sigmas):
+        positions = torch.arange(channel.shape[axis], device=channel.device)
+        weights = (-((positions[:, None] - positions) ** 2) / (2 * float(sigma) ** 2)).softmax(dim=0)
+        # The far tails are denormal numbers, which slow a processor's matrix product a hundredfold.
+        channel = (channel.movedim(axis, -1) @ functional.threshold(weights, 1e-6, 0)).movedim(-1, axis)
+    return channel
+
+
+def _coarsen(channel: torch.Tensor, scale: float) -> torch.Tensor:
+    small = [max(round(length * scale), 1) for length in channel.shape]
+    coarse = functional.interpolate(channel[None, None], small, mode="nearest-exact")
+    return functional.interpolate(
+        coarse, channel.shape, mode="bilinear" if channel.ndim == 2 else "trilinear"
+    )[0, 0]
+
+
+def _gamma(channel: torch.Tensor, exponent: float) -> torch.Tensor:
+    """Keeps the mean and the deviation."""
+    low, high = channel.aminmax()
+    curved = ((channel - low) / (high - low).clamp(min=1e-7)) ** exponent
+    return (curved - curved.mean()) / curved.std().clamp(min=1e-7) * channel.std() + channel.mean()
