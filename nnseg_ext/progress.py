@@ -1,7 +1,6 @@
 """What the user sees while work goes on: progress bars and tables."""
 
 import logging
-import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -34,21 +33,16 @@ def map_cases(work: Callable[[Item], Result], items: Sequence[Item], description
         return list(track(pool.map(work, items), description, len(items)))
 
 
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Shown where the package's log shows information, as it does under the `nnseg` command."""
     if not logging.getLogger(__package__).isEnabledFor(logging.INFO):
         return
-    table = Table(title=title, title_justify="left", box=rich.box.SIMPLE_HEAD)
+    table = Table(box=rich.box.SIMPLE_HEAD)
     for heading in header:
         table.add_column(heading, overflow="fold")
     for row in rows:
-        table.add_row(*map(_cell, row))
+        table.add_row(*row)
     # A log file has no width to respect.
-    width = None if sys.stdout.isatty() else 160
-    Console(markup=False, highlight=False, emoji=False, width=width).print(table)
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return "-" if math.isnan(value) else f"{value:.1f}"
-    return str(value)
+    output = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
+    output.print(title, style="bold")
+    output.print(table)

@@ -115,6 +115,18 @@ class Atlas:
                 placements[label] = expected
         return placements
 
+    def coverage(
+        self, placements: dict[int, Placement], frame: Frame, classes: np.ndarray
+    ) -> dict[int, float]:
+        """For each organ in a label map on `frame`, the share that lies in its region before any growth."""
+        shares = {}
+        for label, organ_map in self.maps.items():
+            if voxels := np.count_nonzero(classes == label):
+                region = organ_map.region(frame, placements[label]) if label in placements else None
+                inside = np.count_nonzero(region.mask & (classes[region.box] == label)) if region else 0
+                shares[label] = float(inside / voxels)
+        return shares
+
     def save(self, file: Path) -> None:
         arrays = {str(label): organ.probability for label, organ in self.maps.items()}
         arrays |= {"offsets": self.layout.offsets, "deviations": self.layout.deviations}

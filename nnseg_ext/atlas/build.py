@@ -15,7 +15,7 @@ MAX_EDGE_VOXELS = 64
 ORGAN_COVERAGE, CASE_COVERAGE = 0.995, 0.9
 # A pseudo-label this many times larger or smaller than the usual organ is a mistake, and gets no vote.
 MAX_VOLUME_RATIO = 3.0
-# Shares of an organ's size: the least error assumed between centres, and the margin with no case to leave out.
+# Shares of an organ's size: the least error between centres, and the margin with no case to leave out.
 MIN_DEVIATION, UNCALIBRATED_MARGIN = 0.15, 0.25
 
 
@@ -62,7 +62,8 @@ def _average(organs: list[Organ], finest: float) -> OrganMap:
     reach = np.max([organ.reach for organ in organs], axis=0)
     spacing = max(finest, float(2 * reach.max() / MAX_EDGE_VOXELS))
     offsets = _offsets(np.ceil(reach / spacing).astype(int), spacing)
-    probability = np.mean([organ.around(organ.centre, offsets) for organ in organs], axis=0, dtype=np.float32)
+    votes = np.sum([organ.around(organ.centre, offsets) for organ in organs], axis=0)
+    probability = (votes / len(organs)).astype(np.float32)
     # An organ smaller than a voxel can fall between the points.
     if not probability.any():
         probability[tuple(length // 2 for length in probability.shape)] = 1

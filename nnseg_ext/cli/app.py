@@ -1,9 +1,10 @@
 """The commands. Each imports its work when it runs, so that `--help` does not wait for torch."""
 
+import re
 import shlex
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -179,11 +180,40 @@ def evaluate(
         Path | None, Option(exists=True, dir_okay=False, help="Default: named by value.")
     ] = None,
     sparse: Sparse = None,
+    slices: Slices = None,
+    cases: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="CSV with the columns case and not_annotated.")
+    ] = None,
+    images: Annotated[
+        Path | None, Option(exists=True, help="The scans, to draw the worst and median cases.")
+    ] = None,
+    rank_by: Annotated[
+        Literal["dice", "precision", "recall", "nsd", "hd95", "assd"], Option(help="The score that ranks.")
+    ] = "dice",
+    tolerance: Annotated[
+        list[str] | None, Option(metavar="NAME=MM", help="A structure's NSD tolerance; repeatable.")
+    ] = None,
 ) -> None:
-    """Score predictions against references."""
+    """Score and rank methods against references, and write tables and a report."""
+    millimetres = {}
+    for entry in tolerance or ():
+        if not (match := re.fullmatch(r"(.+)=\s*(\d+\.?\d*|\.\d+)\s*(mm)?", entry)):
+            raise typer.BadParameter(f"write '{entry}' like liver=2.5.", param_hint="--tolerance")
+        millimetres[match[1]] = float(match[2])
     from nnseg_ext.evaluation import evaluate
 
-    evaluate.evaluate(reference, predictions, out, names, sparse)
+    evaluate.evaluate(
+        reference,
+        predictions,
+        out,
+        names,
+        sparse=sparse,
+        slices=slices,
+        cases=cases,
+        images=images,
+        rank_by=rank_by,
+        tolerance_mm=millimetres,
+    )
 
 
 @app.command()

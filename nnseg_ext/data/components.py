@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable
 
-import cc3d
 import numpy as np
+from scipy import ndimage
 
 from nnseg_ext.data.grid import bounding_box
 
 
 def largest_piece(mask: np.ndarray) -> np.ndarray:
-    pieces, count = cc3d.connected_components(mask, return_N=True)
-    return mask if count < 2 else pieces == 1 + np.bincount(pieces.ravel())[1:].argmax()
+    pieces, count = ndimage.label(mask, np.ones((3,) * mask.ndim))
+    return mask if count < 2 else pieces == 1 + np.bincount(pieces[mask])[1:].argmax()
 
 
 def keep_largest_pieces(classes: np.ndarray, labels: Iterable[int]) -> None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from nnseg_ext.data import dataset
+from nnseg_ext.data.case_table import CASES_TABLE, write_case_table
 from nnseg_ext.data.discovery import find_labelled, find_scans
-from nnseg_ext.data.files import staged, write_json, write_table
+from nnseg_ext.data.files import staged, write_json
 from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.sparse import SliceList, annotated_slices, mark_unannotated, read_slice_lists
@@ -186,5 +186,4 @@ def _write_description(
         "nnseg": {"format_version": dataset.FORMAT_VERSION, "values": names.to_json()},
     }
     write_json(folder / "dataset.json", description)
-    rows = [(case.source.case, case.source.case, str(case.source.images[0].resolve())) for case in written]
-    write_table(folder / dataset.CASES_TABLE, pd.DataFrame(rows, columns=["case", "patient", "source"]))
+    write_case_table(folder / CASES_TABLE, {case.source.case: case.source.images[0] for case in written})

@@ -7,8 +7,7 @@ from os.path import expandvars
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
+from nnseg_ext.data.case_table import CASES_TABLE, read_case_table
 from nnseg_ext.data.files import digest, read_json, require_version, visible_entries
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import ENDINGS, Volume, read_scan
@@ -16,7 +15,6 @@ from nnseg_ext.errors import InputError
 
 FORMAT_VERSION = 1
 LABELLED_IMAGES, LABELS, UNLABELLED_IMAGES = "imagesTr", "labelsTr", "imagesUnlabeled"
-CASES_TABLE = "cases.csv"
 
 
 @dataclass(frozen=True)
@@ -104,15 +102,10 @@ class Dataset:
 
     def _patients(self) -> dict[str, str]:
         file = self.folder / CASES_TABLE
-        if not file.exists():
-            return {}
-        try:
-            table = pd.read_csv(
-                file, sep=None, engine="python", dtype=str, keep_default_na=False, encoding="utf-8-sig"
-            )
-            table = table.rename(columns=lambda column: column.strip().lower()).fillna("")
-            return dict(zip(table["case"].str.strip(), table["patient"].str.strip(), strict=True))
-        except (ValueError, KeyError) as error:
+        notes = read_case_table(file) if file.exists() else {}
+        if partial := [case for case, note in notes.items() if note.not_annotated]:
             raise InputError(
-                f"{file}: expected UTF-8 CSV with the columns case and patient ({error})."
-            ) from error
+                f"{file}: {', '.join(partial)} lack whole structures, which training would take for "
+                "background. Move those scans to imagesUnlabeled and clear the column not_annotated."
+            )
+        return {case: note.patient for case, note in notes.items()}

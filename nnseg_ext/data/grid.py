@@ -45,7 +45,15 @@ class Grid:
     @property
     def spacing(self) -> tuple[float, ...]:
         """Millimetres along z, y and x."""
-        return tuple(float(np.linalg.norm(self.affine[:3, axis])) for axis in self.stored_axes)
+        return tuple(self.stored_spacing[axis] for axis in self.stored_axes)
+
+    @cached_property
+    def stored_spacing(self) -> tuple[float, ...]:
+        lengths = np.linalg.norm(self.affine[:3, :3], axis=0)
+        # A turned affine gives 3.0000002 for 3, which decides a distance that equals a tolerance.
+        if self.header is not None and np.allclose(stated := self.header["pixdim"][1:4], lengths, rtol=1e-4):
+            return tuple(stated.tolist())
+        return tuple(lengths.tolist())
 
     def from_stored(self, voxels: np.ndarray) -> np.ndarray:
         """(i, j, k[, channel]) as stored to ([channel,] z, y, x), without a copy."""

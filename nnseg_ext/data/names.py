@@ -20,7 +20,7 @@ from nnseg_ext.errors import InputError
 MAX_STRUCTURES = 250
 MAX_VALUE = 65535
 _UNKNOWN = 255
-_SIDES = {"left", "right", "l", "r", "lt", "rt"}
+SIDES = {"left", "right", "l", "r", "lt", "rt"}
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,7 @@ class Names:
 
     def sided(self) -> list[str]:
         """The structures whose name says left or right."""
-        return [
-            name
-            for name in self.structures
-            if _SIDES & {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
-        ]
+        return [name for name in self.structures if SIDES.intersection(words(name))]
 
     def select(self, wanted: Sequence[str]) -> list[str]:
         """The structures that the user typed, whatever their letter case."""
@@ -95,7 +91,7 @@ class Names:
         """Read a label file as classes. With `on`, it must lie on that grid, in any stored order."""
         volume = read_label_values(file)
         if on is not None and (reason := volume.grid.mismatch(on)):
-            raise InputError(f"{file}: not on its scan's grid: {reason}. Export it with the scan's geometry.")
+            raise InputError(f"{file}: on another grid: {reason}. Export it with its scan's geometry.")
         return Volume(self.encode(volume.voxels, file), volume.grid)
 
     def encode(self, values: np.ndarray, source: Path | str) -> np.ndarray:
@@ -103,14 +99,11 @@ class Names:
         table = np.full(MAX_VALUE + 1, _UNKNOWN, np.uint8)
         for index, group in enumerate((self.background, *self.structures.values(), self.unannotated)):
             table[list(group)] = index
-        with np.errstate(invalid="ignore"):
-            whole_numbers = values.astype(np.uint16)
-        if (invalid := whole_numbers != values).any():
-            raise InputError(
-                f"{source}: labels must be whole numbers from 0 to {MAX_VALUE}, but it holds "
-                f"{_census(values[invalid])}. If it was resampled, do that again with nearest neighbour."
-            )
-        classes = np.ascontiguousarray(table[whole_numbers])
+        whole_numbers = as_whole_numbers(values, source)
+        # Slice by slice, as NumPy first widens every index to eight bytes.
+        classes = np.empty(values.shape, np.uint8)
+        for plane, target in zip(whole_numbers, classes, strict=True):
+            target[...] = table.take(plane) if plane.any() else 0
         if classes.max() == _UNKNOWN:
             unnamed = whole_numbers[classes == _UNKNOWN]
             raise InputError(
@@ -125,9 +118,27 @@ class Names:
         return np.array(values, np.min_scalar_type(max(values)))[classes]
 
 
+def as_whole_numbers(values: np.ndarray, source: Path | str) -> np.ndarray:
+    if values.dtype in (np.uint8, np.uint16):
+        return values
+    with np.errstate(invalid="ignore"):
+        whole_numbers = values.astype(np.uint16)
+    if (invalid := whole_numbers != values).any():
+        raise InputError(
+            f"{source}: labels must be whole numbers from 0 to {MAX_VALUE}, but it holds "
+            f"{_census(values[invalid])}. If it was resampled, do that again with nearest neighbour."
+        )
+    return whole_numbers
+
+
 def slug(name: str) -> str:
     """A structure's name as it appears in configuration and file names."""
     return re.sub(r"[\W_]+", "_", name).strip("_").lower()
+
+
+def words(name: str) -> list[str]:
+    """`LeftKidney`, `left_kidney` and `Left kidney` all give the same."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def _values(given: Any, where: str) -> tuple[int, ...]:

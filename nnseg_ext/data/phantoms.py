@@ -37,7 +37,7 @@ def make_phantom(seed: int, spacing: float = 4.0) -> tuple[Volume, Volume]:
     corner = random.uniform(-10, 10, 3) - voxel * (shape - 1) / 2
     grid = Grid(nib.affines.from_matvec(np.diag(voxel), corner), tuple(shape.tolist()))
 
-    world = np.stack(np.indices(shape), axis=-1) * voxel + corner
+    world = np.moveaxis(np.indices(shape), 0, -1) * voxel + corner
     pose = Rotation.from_euler("xyz", random.uniform(-6, 6, 3), degrees=True).as_matrix()
     body = world @ pose / random.uniform(0.92, 1.08)
 
@@ -78,8 +78,17 @@ def _bowel_path(random: np.random.Generator) -> np.ndarray:
 @dataclass(frozen=True)
 class Cohort:
     sources: Sources
+    names: Path
     test_images: Path
     test_labels: Path
+
+    @classmethod
+    def at(cls, folder: Path) -> "Cohort":
+        names, unlabeled = folder / "names.json", next(folder.glob("unlabeled"), None)
+        sources = Sources(
+            folder / "images", folder / "labels", names, unlabeled, slices=folder / "slices.json"
+        )
+        return cls(sources, names, folder / "test_images", folder / "test_labels")
 
 
 def write_cohort(
@@ -103,11 +112,4 @@ def write_cohort(
     values = {name: group[0] for name, group in NAMES.structures.items()}
     (folder / "names.json").write_text(json.dumps(values, indent=2))
     (folder / "slices.json").write_text(json.dumps(slices))
-    sources = Sources(
-        folder / "images",
-        folder / "labels",
-        folder / "names.json",
-        unlabeled=folder / "unlabeled" if unlabelled else None,
-        slices=folder / "slices.json",
-    )
-    return Cohort(sources, folder / "test_images", folder / "test_labels")
+    return Cohort.at(folder)

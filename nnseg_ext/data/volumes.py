@@ -11,7 +11,7 @@ import nibabel as nib
 import numpy as np
 
 from nnseg_ext.data.files import staged
-from nnseg_ext.data.grid import Grid
+from nnseg_ext.data.grid import Box, Grid, bounding_box
 from nnseg_ext.errors import InputError
 
 NIFTI_ENDINGS = (".nii.gz", ".nii")
@@ -36,6 +36,10 @@ class Volume:
     voxels: np.ndarray
     """(channel, z, y, x) for a scan; (z, y, x) for a label map."""
     grid: Grid
+
+    def nonzero_box(self) -> Box | None:
+        """What nnU-Net crops a scan to."""
+        return bounding_box(np.logical_or.reduce(self.voxels != 0))
 
 
 def read_scan(files: Sequence[Path]) -> Volume:

@@ -6,7 +6,7 @@ import nibabel as nib
 import numpy as np
 
 from nnseg_ext.data.files import visible_entries
-from nnseg_ext.data.grid import Grid, whole
+from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.names import slug
 from nnseg_ext.data.volumes import write_volume
 from nnseg_ext.errors import InputError
@@ -29,7 +29,7 @@ def write_atlas(
         raise InputError(f"{output} is not empty. Choose another folder.")
     atlas = loaded.experts.atlas
     volume = read_like_training(scan, loaded.hounsfield) if scan else None
-    placements = loaded.experts.locator.place(atlas, volume) if volume else {}
+    placements = loaded.experts.place(volume) if volume else {}
     anchor = max(atlas.maps, key=lambda label: atlas.maps[label].volume)
 
     written = []
@@ -39,8 +39,7 @@ def write_atlas(
         organ = atlas.maps[label]
         if volume:
             grid = volume.grid
-            frame = Frame(grid.shape, grid.spacing, whole(grid.shape), grid.shape)
-            probability = organ.on_frame(frame, placements[label].centre)
+            probability = organ.on_frame(Frame.of(grid), placements[label].centre)
         else:
             probability = organ.probability
             corner = atlas.layout.offsets[anchor, label] - organ.spacing * (np.array(probability.shape) // 2)

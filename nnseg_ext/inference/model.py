@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nnseg_ext.atlas.atlas import Atlas
+from nnseg_ext.atlas.atlas import Atlas, Placement
 from nnseg_ext.data.components import keep_largest_pieces
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import Volume
@@ -31,9 +31,13 @@ class Experts:
     networks: dict[int, Segmenter]
     """By class."""
 
-    def claims(self, scan: Volume, prepared: Prepared, labels: Sequence[int]) -> Iterator[Claim]:
-        """`prepared` is the scan on the experts' grid. An organ that cannot be placed makes no claim."""
-        placements = self.locator.place(self.atlas, scan)
+    def place(self, scan: Volume) -> dict[int, Placement]:
+        return self.locator.place(self.atlas, scan)
+
+    def claims(
+        self, prepared: Prepared, placements: dict[int, Placement], labels: Sequence[int]
+    ) -> Iterator[Claim]:
+        """`prepared` is the scan on the experts' grid. An organ that was not placed makes no claim."""
         for label in labels:
             if label in placements:
                 claim = self.networks[label].claim(prepared, label, self.atlas.maps[label], placements[label])
@@ -60,7 +64,7 @@ class Model:
         claims: Iterator[Claim] = iter(())
         if self.experts and by_expert:
             prepared = self.experts.networks[by_expert[0]].prepare(scan)
-            claims = self.experts.claims(scan, prepared, by_expert)
+            claims = self.experts.claims(prepared, self.experts.place(scan), by_expert)
         unwanted = set(self.names.classes.values()) - set(wanted)
         classes = fuse(base, {*by_expert, *unwanted}, claims)
         keep_largest_pieces(classes, (self.names.classes[name] for name in self.largest_component))

@@ -1,6 +1,7 @@
 """ImageNet weights for the Swin U-Net."""
 
 import pickle
+import warnings
 from pathlib import Path
 
 import timm
@@ -56,7 +57,9 @@ def load_imagenet(network: SwinUNet, file: Path) -> None:
 def _copy_block(source: nn.Module, block: nn.Module) -> None:
     assert isinstance(block, SwinTransformerBlock)
     weights, table = source.state_dict(), "attn.relative_position_bias_table"
-    weights[table] = resize_rel_pos_bias_table(
-        weights[table], block.window_size, block.attn.relative_position_bias_table.shape
-    )
+    # timm's interpolation warns about its own way of indexing.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        shape = block.attn.relative_position_bias_table.shape
+        weights[table] = resize_rel_pos_bias_table(weights[table], block.window_size, shape)
     block.load_state_dict(weights)

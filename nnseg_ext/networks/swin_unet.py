@@ -128,3 +128,7 @@ class SwinUNet(nn.Module):
             nn.init.normal_(module.weight, std=0.02)
             if module.bias is not None:
                 nn.init.zeros_(module.bias)
+        elif isinstance(module, PatchExpanding):
+            # Start as plain enlargement. Otherwise each of a token's pixels must learn the task for itself.
+            cells = module.expand.weight.data.unflatten(0, (module.factor**2, -1))
+            cells[1:] = cells[0]

@@ -1,7 +1,8 @@
 """Which stages and rules make the model: those that win on the validation patients."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,9 +13,8 @@ from nnseg_ext.data.volumes import Volume
 from nnseg_ext.evaluation.overlap import count_overlaps, mean_of_defined
 from nnseg_ext.inference.folder import assemble
 from nnseg_ext.inference.labelling import Labelling, fuse
-from nnseg_ext.inference.model import Composition, Experts
+from nnseg_ext.inference.model import Composition
 from nnseg_ext.inference.segmenter import Options
-from nnseg_ext.planning.frame import Frame
 from nnseg_ext.planning.plans import ISOTROPIC, TEACHER
 from nnseg_ext.progress import track
 from nnseg_ext.training.fold import Fold
@@ -33,6 +33,17 @@ class Selection:
     notes: list[str]
     table: dict[str, dict[str, float]] = field(default_factory=dict)
     """By column and structure: validation Dice of each stage and of the model, and the atlas's coverage."""
+
+    def rows(self) -> list[list[str]]:
+        """The table by structure, in percent."""
+        cells = {
+            name: [column.get(name, math.nan) for column in self.table.values()]
+            for name in self.table.get(MODEL, ())
+        }
+        return [
+            [name, *("-" if math.isnan(share) else f"{100 * share:.1f}" for share in row)]
+            for name, row in cells.items()
+        ]
 
 
 def select(fold: Fold, atlas: Atlas | None, options: Options) -> Selection:
@@ -53,9 +64,9 @@ def select(fold: Fold, atlas: Atlas | None, options: Options) -> Selection:
 
     trial = _Trial(fold, atlas, options)
     scores, coverage = trial.score_stages(planned)
-    composition, reasons = choose(scores, planned)
+    composition, reasons = choose(scores, planned, fold.role)
     table = {
-        source: {
+        EXPERT if source == EXPERT else fold.role(source): {
             name: scores[source, name in composition.largest_component][name]
             for name in scores[source, False]
         }
@@ -66,7 +77,9 @@ def select(fold: Fold, atlas: Atlas | None, options: Options) -> Selection:
     return Selection(composition, notes + reasons, table | ({COVERAGE: coverage} if coverage else {}))
 
 
-def choose(scores: Scores, planned: Composition) -> tuple[Composition, list[str]]:
+def choose(
+    scores: Scores, planned: Composition, role: Callable[[str], str] = str
+) -> tuple[Composition, list[str]]:
     """An expert must beat the base network. The generalist and the largest-piece rule stay on a tie."""
 
     def cleans(source: str, name: str) -> bool:
@@ -82,13 +95,14 @@ def choose(scores: Scores, planned: Composition) -> tuple[Composition, list[str]
     means = {source: mean_of_defined([dice(source, name) for name in structures]) for source in bases}
     base = max(bases, key=means.__getitem__)
     notes = [
-        f"{source} stays out: mean Dice {100 * means[source]:.1f} against {100 * means[base]:.1f} for {base}."
+        f"The {role(source)} stays out: its mean Dice is {100 * means[source]:.1f}, "
+        f"against {100 * means[base]:.1f} for the {role(base)}."
         for source in bases
         if source != base
     ]
     experts = [organ for organ in planned.experts if dice(EXPERT, organ) > dice(base, organ)]
     if losers := [organ for organ in planned.experts if organ not in experts]:
-        notes.append(f"Experts that stay out, being no better than {base}: {', '.join(losers)}.")
+        notes.append(f"Experts that stay out, being no better than the {role(base)}: {', '.join(losers)}.")
     cleaned = [name for name in structures if cleans(EXPERT if name in experts else base, name)]
     if harmed := [name for name in planned.largest_component if name not in cleaned]:
         notes.append(f"All pieces are kept, which scores higher, for: {', '.join(harmed)}.")
@@ -124,14 +138,15 @@ class _Trial:
             if model.experts and planned.experts:
                 prepared = model.base.prepare(scan)
                 labels = [names.classes[organ] for organ in planned.experts]
-                claims = list(model.experts.claims(scan, prepared, labels))
+                placements = model.experts.place(scan)
+                claims = list(model.experts.claims(prepared, placements, labels))
                 for organ, label in zip(planned.experts, labels, strict=True):
                     own = [claim for claim in claims if claim.label == label]
                     record(EXPERT, fuse(Labelling.empty(truth.shape), (), own), truth, [organ])
-                for label, share in _coverage(
-                    model.experts, scan, truth, prepared.frame, names.ignore
-                ).items():
-                    coverage[planned.experts[labels.index(label)]].append(share)
+                on_frame = prepared.frame.labels_from_scan(truth, names.ignore)
+                shares = model.experts.atlas.coverage(placements, prepared.frame, on_frame)
+                for organ, label in zip(planned.experts, labels, strict=True):
+                    coverage[organ].append(shares.get(label, math.nan))
         return {candidate: _means(values) for candidate, values in dice.items()}, _means(coverage)
 
     def score_model(self, composition: Composition) -> dict[str, float]:
@@ -153,20 +168,3 @@ class _Trial:
 
 def _means(scores: Mapping[str, list[float]]) -> dict[str, float]:
     return {name: mean_of_defined(values) for name, values in scores.items()}
-
-
-def _coverage(
-    experts: Experts, scan: Volume, truth: np.ndarray, frame: Frame, ignore: int
-) -> dict[int, float]:
-    """The share of each organ that lies in its atlas region, before any growth."""
-    placements, classes = experts.locator.place(experts.atlas, scan), frame.labels_from_scan(truth, ignore)
-    shares = {}
-    for label in experts.networks:
-        if voxels := np.count_nonzero(classes == label):
-            region = (
-                experts.atlas.maps[label].region(frame, placements[label]) if label in placements else None
-            )
-            shares[label] = (
-                np.count_nonzero(region.mask & (classes[region.box] == label)) / voxels if region else 0
-            )
-    return shares

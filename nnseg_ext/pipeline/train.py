@@ -16,6 +16,7 @@ from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST, read_checkpoint
 from nnseg_ext.inference.folder import check_destination, save_model
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.networks.devices import choose_device
+from nnseg_ext.pipeline.report import report_file, write_training_report
 from nnseg_ext.pipeline.selection import Selection, select
 from nnseg_ext.planning.plans import PLANS_NAME, Plans
 from nnseg_ext.planning.settings import format_duration
@@ -46,7 +47,7 @@ def train(
 
     for configuration in pending:
         expected = format_duration(context.plans.recipe(configuration).expected_seconds)
-        log.info(f"Training {configuration} (about {expected})")
+        log.info(f"Training the {context.role(configuration)} (about {expected})")
         started = time.monotonic()
         _train_stage(context, configuration, chosen)
         log.info(f"  done in {format_duration(time.monotonic() - started)}")
@@ -63,15 +64,14 @@ def train(
         "validation": scores,
     }
     save_model(out, context.plans, names, selection.composition, context.weights, atlas, origin, report)
+    write_training_report(report_file(out), context, selection, atlas, Options(chosen))
 
     if selection.table:
-        columns = selection.table.values()
-        rows = [
-            (name, *(100.0 * column.get(name, math.nan) for column in columns)) for name in names.structures
-        ]
-        title = f"Dice in % on {len(context.split.validation)} validation cases, which also made the choice"
-        print_table(title, ("structure", *selection.table), rows)
-    for note in (*selection.notes, f"The model is in {out}"):
+        title = (
+            f"Dice in % on the validation cases ({len(context.split.validation)}), which also made the choice"
+        )
+        print_table(title, ("Structure", *selection.table), selection.rows())
+    for note in (*selection.notes, f"The model is in {out}, and its report is {report_file(out)}"):
         log.info(note)
     return selection
 

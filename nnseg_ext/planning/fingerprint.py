@@ -106,7 +106,7 @@ def take_fingerprint(dataset: Dataset) -> Fingerprint:
 
 def _measure(dataset: Dataset, case: Case, samples: int) -> CaseFacts:
     scan, labels = dataset.read(case)
-    box = bounding_box(scan.voxels.any(axis=0))
+    box = scan.nonzero_box()
     if box is None:
         raise InputError(f"{case.images[0]}: every voxel is zero. Remove it or export it again.")
     shape = scan.voxels[0][box].shape

@@ -8,7 +8,7 @@ import torch
 from nnunetv2.preprocessing.resampling.resample_torch import resample_torch_simple
 from torch.nn import functional
 
-from nnseg_ext.data.grid import Box
+from nnseg_ext.data.grid import Box, Grid, whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +19,11 @@ class Frame:
     scan_spacing: tuple[float, ...]
     crop: Box
     shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, grid: Grid) -> "Frame":
+        """The scan's own grid."""
+        return cls(grid.shape, grid.spacing, whole(grid.shape), grid.shape)
 
     @property
     def crop_shape(self) -> tuple[int, ...]:

@@ -57,8 +57,7 @@ def plan(
     with workspace.activated():
         plans = planner.plan()
     splits = _splits(folder, planner.cohort, settings.folds) if plans.pipeline.validates else None
-    rows = [(decision.topic, decision.choice, decision.reason) for decision in plans.pipeline.decisions]
-    print_table(f"Plans for {raw.folder.name}", ("", "Decision", "Why"), rows)
+    print_table(f"Plans for {raw.folder.name}", ("", "Decision", "Why"), plans.pipeline.decision_rows())
 
     # Without the plans file nothing trains, so preprocessing that was cut short is never used.
     file = folder / f"{PLANS_NAME}.json"

@@ -225,7 +225,7 @@ class Planner:
             mirror_axes=self._mirror_axes(len(configuration["patch_size"])),
             deep_supervision=given.deep_supervision
             and "strides" in configuration["architecture"]["arch_kwargs"],
-            pretrained=name == TEACHER and self.settings.teacher.weights != "random",
+            start="imagenet" if name == TEACHER and self.settings.teacher.weights != "random" else "random",
         )
         role = {TEACHER: "teacher", ISOTROPIC: "generalist", LOCATOR: "locator"}[name]
         choice = (
@@ -250,6 +250,8 @@ class Planner:
             ),
             mirror_axes=self._mirror_axes(3),
             deep_supervision=parent.deep_supervision,
+            start="generalist",
+            new_head=expert.head == "random",
             parent=parent,
         )
 

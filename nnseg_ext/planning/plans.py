@@ -25,6 +25,7 @@ class Recipe(Training):
     steps_per_epoch: int
     optimizer: Optimizer
     learning_rate: float
+    head_learning_rate: float
     mirror_axes: tuple[int, ...]
     deep_supervision: bool
     expected_seconds: float
@@ -64,6 +65,9 @@ class Pipeline(Strict):
     tile_step: float
     expected_seconds: float
     decisions: list[Decision]
+
+    def decision_rows(self) -> list[tuple[str, str, str]]:
+        return [(decision.topic, decision.choice, decision.reason) for decision in self.decisions]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPre
 from nnunetv2.preprocessing.resampling.default_resampling import compute_new_shape
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 
-from nnseg_ext.data.grid import bounding_box, whole
+from nnseg_ext.data.grid import whole
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.planning.frame import Frame
 from nnseg_ext.planning.plans import Plans
@@ -33,7 +33,7 @@ class Preprocessor(DefaultPreprocessor):
         self.resample = self.configuration.resampling_fn_data
 
     def prepare(self, scan: Volume) -> Prepared:
-        crop = bounding_box(scan.voxels.any(axis=0)) or whole(scan.grid.shape)
+        crop = scan.nonzero_box() or whole(scan.grid.shape)
         image = scan.voxels[(slice(None), *crop)].astype(np.float32, order="C")
         # nnU-Net fills the mask's holes for every scan, which is slow, and only some schemes read it.
         outside: list[Any] = [None]

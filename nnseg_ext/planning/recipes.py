@@ -1,16 +1,26 @@
 """Steps, optimiser and mirroring for the time that a stage has."""
 
 import math
+from typing import Literal
 
 from nnseg_ext.planning.plans import Recipe
-from nnseg_ext.planning.settings import Optimizer, StageSettings, Training
+from nnseg_ext.planning.settings import StageSettings, Training
 
 # nnU-Net's SGD and mirroring pay off over long runs. In short ones AdamW without mirroring learns far more.
 LONG_RUN_STEPS = 25_000
 MIN_EPOCHS = 10
-RATES: dict[Optimizer, float] = {"sgd": 1e-2, "adam": 3e-3, "adamw": 3e-3}
-# Shares of those rates for a network that starts from trained weights.
-SHORT_FINE_TUNING, LONG_FINE_TUNING = 1 / 6, 1 / 30
+
+Start = Literal["random", "imagenet", "generalist"]
+SGD_RATES: dict[Start, float] = {"random": 1e-2, "imagenet": 1e-2, "generalist": 1e-3}
+# For a short run and for a long one.
+ADAM_RATES: dict[Start, tuple[float, float]] = {
+    "random": (5e-3, 1e-3),
+    "imagenet": (1.5e-4, 1e-4),
+    "generalist": (5e-4, 1e-4),
+}
+# Adam moves a weight by about its rate each step. At the body's rate, a new head would need thousands of
+# steps before a small organ's logit could pass the background's.
+NEW_HEAD_RATE = 1.5e-2
 
 
 def make_recipe(
@@ -20,7 +30,8 @@ def make_recipe(
     steps_per_pass: int,
     mirror_axes: tuple[int, ...],
     deep_supervision: bool,
-    pretrained: bool = False,
+    start: Start = "random",
+    new_head: bool = True,
     parent: Recipe | None = None,
 ) -> Recipe:
     """`parent` is the recipe of the network that this one starts from, and sets its defaults."""
@@ -33,16 +44,16 @@ def make_recipe(
 
     is_long = epochs * per_epoch >= LONG_RUN_STEPS
     optimizer = given.optimizer or (parent.optimizer if parent else "sgd" if is_long else "adamw")
-    rate = RATES[optimizer]
-    if pretrained or parent:
-        rate *= LONG_FINE_TUNING if is_long else SHORT_FINE_TUNING
+    rate = given.learning_rate or (SGD_RATES[start] if optimizer == "sgd" else ADAM_RATES[start][is_long])
+    hurried = new_head and optimizer != "sgd" and not is_long and given.learning_rate is None
     mirror = given.mirror if given.mirror is not None else bool(parent.mirror_axes) if parent else is_long
     return Recipe(
         **given.model_dump(include=set(Training.model_fields)),
         epochs=epochs,
         steps_per_epoch=per_epoch,
         optimizer=optimizer,
-        learning_rate=given.learning_rate or float(f"{rate:.2g}"),
+        learning_rate=rate,
+        head_learning_rate=given.head_learning_rate or (NEW_HEAD_RATE if hurried else rate),
         mirror_axes=mirror_axes if mirror else (),
         deep_supervision=deep_supervision,
         expected_seconds=round(epochs * per_epoch * step_seconds, 1),

@@ -50,6 +50,7 @@ class StageSettings(Training):
     steps_per_epoch: PositiveInt | Literal["pass"] = 250
     optimizer: Optimizer | None = None
     learning_rate: PositiveFloat | None = None
+    head_learning_rate: PositiveFloat | None = None
     mirror: bool | None = None
 
 

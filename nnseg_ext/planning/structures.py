@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 from scipy import ndimage
@@ -62,9 +63,9 @@ def judge(label: int, cases: Sequence[dict[int, Shape]]) -> Verdict:
         return Verdict(False, "never annotated")
     shapes = [case[label] for case in present]
     in_3d = [shape.whole_in_3d for shape in shapes if shape.whole_in_3d is not None]
-    if in_3d and (share := np.percentile(in_3d, 10)) < WHOLE_IN_3D:
+    if in_3d and (share := float(np.percentile(in_3d, 10))) < WHOLE_IN_3D:
         return Verdict(False, f"in several pieces: the largest holds as little as {share:.0%}")
-    if (share := np.mean([shape.whole_in_slices for shape in shapes])) < WHOLE_IN_SLICES:
+    if (share := fmean(shape.whole_in_slices for shape in shapes)) < WHOLE_IN_SLICES:
         return Verdict(False, f"in several pieces on axial slices: the largest holds {share:.0%}")
 
     # Patients lie differently on the table, so any other structure may serve as the landmark.

@@ -53,6 +53,13 @@ class Fold:
             expert_configuration(organ): "nnUNetTrainerAtlasExpert" for organ in pipeline.experts
         }
 
+    def role(self, configuration: str) -> str:
+        """What the user calls a stage."""
+        generalist = "student" if self.plans.pipeline.semi_supervised else "generalist"
+        return {TEACHER: "teacher", ISOTROPIC: generalist, LOCATOR: "locator"}.get(
+            configuration, configuration
+        )
+
     def store(self, configuration: str) -> Store:
         return Store(self.workspace.preprocessed / self.dataset_name, self.plans, configuration)
 

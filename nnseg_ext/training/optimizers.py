@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from nnseg_ext.networks.build import heads
 from nnseg_ext.planning.plans import Recipe
 
 POLY_EXPONENT = 0.9
@@ -10,14 +11,21 @@ SGD_DECAY, ADAMW_DECAY = 3e-5, 1e-2
 
 
 def make_optimizer(network: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    parameters, rate = network.parameters(), recipe.learning_rate
+    """Two groups of weights: the body's, and those of the layers that give logits."""
+    head = [parameter for layer in heads(network) for parameter in layer.parameters()]
+    body = [parameter for parameter in network.parameters() if all(parameter is not each for each in head)]
+    groups = [{"params": body}, {"params": head}]
     if recipe.optimizer == "sgd":
-        return torch.optim.SGD(parameters, rate, momentum=0.99, nesterov=True, weight_decay=SGD_DECAY)
-    decay = ADAMW_DECAY if recipe.optimizer == "adamw" else 0
-    return torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
+        return torch.optim.SGD(groups, momentum=0.99, nesterov=True, weight_decay=SGD_DECAY)
+    return torch.optim.AdamW(
+        groups, weight_decay=ADAMW_DECAY if recipe.optimizer == "adamw" else 0, fused=True
+    )
 
 
-def learning_rate(recipe: Recipe, step: int) -> float:
+def set_learning_rates(optimizer: torch.optim.Optimizer, recipe: Recipe, step: int) -> None:
     warmed = min((step + 1) / max(recipe.warmup * recipe.steps, 1), 1)
     decayed = (1 - step / recipe.steps) ** POLY_EXPONENT if recipe.schedule == "poly" else 1
-    return recipe.learning_rate * warmed * decayed
+    for group, peak in zip(
+        optimizer.param_groups, (recipe.learning_rate, recipe.head_learning_rate), strict=True
+    ):
+        group["lr"] = peak * warmed * decayed

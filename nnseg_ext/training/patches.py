@@ -77,7 +77,7 @@ class Patches:
         return Batch(images, labels, sum(slot < true_slots for slot in slots))
 
     def _draw(self, pool: Pool, random: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
-        name = pool.names[random.integers(len(pool.names))]
+        name = pool.names[int(random.integers(len(pool.names)))]
         case, recipe = pool.case(name), self.recipe
         middle = self._middle(self._voxel(name, case, random), case.frame.shape, random)
         matrix = augment.random_warp(random, len(self.patch)) if recipe.augment else None
@@ -117,6 +117,6 @@ class Patches:
         bounds = [
             [int(at - edge // 2), int(at - edge // 2 + edge)] for at, edge in zip(middle, edges, strict=True)
         ]
-        image = torch.from_numpy(crop_and_pad_nd(case.image, bounds, 0))
+        image = torch.from_numpy(crop_and_pad_nd(case.image, bounds, 0)).contiguous()
         labels = torch.from_numpy(crop_and_pad_nd(case.labels, bounds, self.ignore)).to(torch.uint8)
         return image.reshape(-1, *size).to(self.device), labels.reshape(size).to(self.device)

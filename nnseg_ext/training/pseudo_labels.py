@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,6 +43,14 @@ class PseudoLabels:
     def load(self, case: str, configuration: str) -> StoredCase:
         return self.fold.store(configuration).load(case, self._stem(case, configuration))
 
+    def doubt(self, case: str) -> dict[str, float]:
+        """By structure, 1 minus the teacher's mean probability; 1 for a structure that it did not find."""
+        return self._record(case).get("doubt", {}) if self.file(case).exists() else {}
+
+    def _record(self, case: str) -> dict[str, Any]:
+        file = self._private / f"{case}.json"
+        return read_json(file) if file.exists() else {}
+
     @cached_property
     def _teacher(self) -> Segmenter:
         return self.fold.segmenter(TEACHER, Options(self.device, mirror=False))
@@ -50,10 +59,9 @@ class PseudoLabels:
         return self._private / self.fold.store(configuration).identifier / case
 
     def _write(self, case: str) -> None:
-        file, record_file = self.file(case), self._private / f"{case}.json"
+        file, record = self.file(case), self._record(case)
         teacher = stamp(self.fold.checkpoint(TEACHER))
         if file.exists():
-            record = read_json(record_file) if record_file.exists() else {}
             if record.get("teacher") == teacher:
                 return
             if record.get("written") != digest(file.read_bytes()):
@@ -61,20 +69,29 @@ class PseudoLabels:
                 return
         dataset = self.fold.dataset
         scan, labels = dataset.read(dataset.cases[case])
-        classes = self._teacher.label(self._teacher.prepare(scan)).classes
+        labelling = self._teacher.label(self._teacher.prepare(scan))
+        classes = labelling.classes
         compact = [dataset.names.classes[name] for name in self.fold.plans.pipeline.largest_component]
         keep_largest_pieces(classes, compact)
+        found = classes > 0
+        voxels, certainty = (
+            np.bincount(classes[found], weights, dataset.names.ignore)
+            for weights in (None, labelling.probability[found])
+        )
+        doubt = {
+            name: 1 - certainty[label] / max(voxels[label], 1)
+            for name, label in dataset.names.classes.items()
+        }
         if labels:
             classes = np.where(labels.voxels == dataset.names.ignore, classes, labels.voxels)
         write_volume(file, dataset.user_names.decode(classes), scan.grid)
-        write_json(record_file, {"teacher": teacher, "written": digest(file.read_bytes())})
+        write_json(
+            self._private / f"{case}.json",
+            {"teacher": teacher, "written": digest(file.read_bytes()), "doubt": doubt},
+        )
 
     def _resample(self, case: str, configuration: str) -> None:
-        dataset, store, stem = (
-            self.fold.dataset,
-            self.fold.store(configuration),
-            self._stem(case, configuration),
-        )
+        dataset, stem = self.fold.dataset, self._stem(case, configuration)
         spacing = self.fold.plans.configuration(configuration)["spacing"]
         source = [digest(self.file(case).read_bytes()), spacing, self.fold.plans.pipeline.data_signature]
         record_file = Path(f"{stem}.json")
@@ -87,5 +104,5 @@ class PseudoLabels:
             # True labels win over an edited file too.
             labels = dataset.names.read_labels(files.label).voxels
             classes = np.where(labels == dataset.names.ignore, classes, labels)
-        store.save_other_labels(case, classes, stem)
+        self.fold.store(configuration).save_other_labels(case, classes, stem)
         write_json(record_file, source)

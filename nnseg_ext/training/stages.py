@@ -119,7 +119,7 @@ class ExpertTrainer(TaughtTrainer):
         self, segmenter: Segmenter, scan: Volume, soft: bool
     ) -> tuple[np.ndarray, torch.Tensor | None]:
         experts = Experts(self.locator, self.atlas, {self.expert.label: segmenter})
-        claims = list(experts.claims(scan, segmenter.prepare(scan), [self.expert.label]))
+        claims = list(experts.claims(segmenter.prepare(scan), experts.place(scan), [self.expert.label]))
         organ = torch.zeros(scan.grid.shape)
         for claim in claims:
             organ[claim.box] = torch.from_numpy(claim.probability)

@@ -31,7 +31,7 @@ from nnseg_ext.training import validation
 from nnseg_ext.training.fold import Fold
 from nnseg_ext.training.losses import Logits, segmentation_loss
 from nnseg_ext.training.methods import Batch, Method, Supervised
-from nnseg_ext.training.optimizers import learning_rate, make_optimizer
+from nnseg_ext.training.optimizers import make_optimizer, set_learning_rates
 from nnseg_ext.training.patches import Patches, Pool
 
 CHECKPOINT_SECONDS = 120
@@ -257,7 +257,7 @@ class StageTrainer(nnUNetTrainer):
                 "learning_rate or with optimizer=adamw for this stage."
             )
         self.logger.log("train_losses", loss, epoch)
-        self.logger.log("lrs", learning_rate(self.recipe, epoch * steps), epoch)
+        self.logger.log("lrs", self.optimizer.param_groups[0]["lr"], epoch)
 
         if held_out:
             self.on_validation_epoch_start()
@@ -276,8 +276,7 @@ class StageTrainer(nnUNetTrainer):
             self.save_checkpoint(str(Path(self.output_folder) / BEST))
 
     def _step(self, method: Method, batch: Batch, step: int) -> torch.Tensor:
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self.recipe, step)
+        set_learning_rates(self.optimizer, self.recipe, step)
         self.optimizer.zero_grad()
         loss = method.loss(self._forward, batch)
         self.grad_scaler.scale(loss).backward()

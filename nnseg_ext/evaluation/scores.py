@@ -1,0 +1,90 @@
+"""Every score of one prediction against its reference, with the rules for empty masks."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from nnseg_ext.data.grid import bounding_box
+from nnseg_ext.data.names import Names
+from nnseg_ext.data.volumes import Volume
+from nnseg_ext.evaluation.overlap import count_overlaps
+from nnseg_ext.evaluation.surface import SurfaceScores, surface_scores
+
+Status = Literal["found", "missed", "false positive", "both empty", "no file"]
+Metric = Literal["dice", "precision", "recall", "nsd", "hd95", "assd"]
+
+METRICS: dict[Metric, str] = {
+    "dice": "Dice",
+    "precision": "Precision",
+    "recall": "Recall",
+    "nsd": "NSD",
+    "hd95": "HD95",
+    "assd": "ASSD",
+}
+DISTANCES = ("hd95", "assd")
+
+
+@dataclass(frozen=True)
+class Score:
+    """NaN is a score that does not apply, and that no mean counts."""
+
+    structure: str
+    dice: float
+    precision: float
+    recall: float
+    nsd: float
+    hd95: float
+    assd: float
+    volume_error_ml: float
+    """Predicted minus reference."""
+    reference_ml: float
+    status: Status
+
+
+def score_case(
+    reference: Volume, prediction: np.ndarray | None, names: Names, tolerances: Mapping[str, float]
+) -> list[Score]:
+    """Score the structures in `tolerances`. Both maps hold classes; None stands for a missing file.
+
+    One empty mask, or no file: 0 for every share, and the scan's diagonal for every distance. Both empty:
+    nothing applies. A reference with unannotated voxels: no surface or volume scores.
+    """
+    grid = reference.grid
+    whole_prediction = np.zeros_like(reference.voxels) if prediction is None else prediction
+    box = bounding_box((reference.voxels | whole_prediction) > 0) or (slice(0, 1),) * 3
+    truth, guess = reference.voxels[box].copy(), whole_prediction[box].copy()
+    overlaps = count_overlaps(truth, guess, names.ignore)
+    complete = truth.max() != names.ignore
+    voxel_ml = math.prod(grid.spacing) / 1000 if complete else math.nan
+    diagonal = float(np.linalg.norm(np.multiply(grid.shape, grid.spacing)))
+
+    scores = []
+    for name, tolerance in tolerances.items():
+        label = names.classes[name]
+        overlap = overlaps[label]
+        status = _status(bool(overlap.reference), bool(overlap.predicted), prediction is not None)
+        shares = (0.0, 0.0, 0.0) if status == "no file" else (overlap.dice, overlap.precision, overlap.recall)
+        if not complete or status == "both empty":
+            surface = SurfaceScores(math.nan, math.nan, math.nan)
+        elif status == "found":
+            masks = truth == label, guess == label
+            around = bounding_box(masks[0] | masks[1])
+            # The triangles' areas depend slightly on the axis order, so use the reference file's own.
+            stored_truth, stored_guess = (grid.to_stored(mask[around]) for mask in masks)
+            surface = surface_scores(stored_truth, stored_guess, grid.stored_spacing, tolerance)
+        else:
+            surface = SurfaceScores(0.0, diagonal, diagonal)
+        volumes = (overlap.predicted - overlap.reference) * voxel_ml, overlap.reference * voxel_ml
+        scores.append(Score(name, *shares, surface.nsd, surface.hd95, surface.assd, *volumes, status))
+    return scores
+
+
+def _status(in_reference: bool, in_prediction: bool, has_file: bool) -> Status:
+    if not has_file:
+        return "no file"
+    if in_reference:
+        return "found" if in_prediction else "missed"
+    return "false positive" if in_prediction else "both empty"

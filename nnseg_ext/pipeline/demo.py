@@ -1,0 +1,73 @@
+"""`nnseg demo`: the whole pipeline on phantoms."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from nnseg_ext.data.files import staged, visible_entries
+from nnseg_ext.data.phantoms import NAMES, Cohort, write_cohort
+from nnseg_ext.data.volumes import read_scan
+from nnseg_ext.errors import InputError
+from nnseg_ext.evaluation.evaluate import evaluate
+from nnseg_ext.evaluation.leaderboard import Leaderboard
+from nnseg_ext.inference.predict import predict
+from nnseg_ext.networks.devices import choose_device
+from nnseg_ext.pipeline.run import run
+from nnseg_ext.planning.settings import Settings, load_settings
+from nnseg_ext.reports.figures import colour
+from nnseg_ext.reports.planes import PICTURE_PIXELS, busiest_point, font, three_planes
+
+log = logging.getLogger(__name__)
+
+BUDGET_SECONDS = 200
+MARKER = "nnseg-demo.txt"
+LEGEND_PIXELS = 36
+
+
+def demo(out: Path, device: str | None = None, settings: Settings | None = None) -> Leaderboard:
+    """Train on phantoms, score unseen ones, and draw one. Running it again continues or reuses its work."""
+    choose_device(device)
+    if visible_entries(out) and not (out / MARKER).is_file():
+        raise InputError(f"{out} holds other files. Choose another folder.")
+    out.mkdir(parents=True, exist_ok=True)
+    (out / MARKER).write_text("Made by `nnseg demo`. Every scan in this folder is synthetic.\n")
+    if not (phantoms := out / "phantoms").is_dir():
+        log.info("Making phantoms")
+        with staged(phantoms) as draft:
+            write_cohort(draft, full=3, sparse=3, unlabelled=4, test=3)
+    cohort = Cohort.at(phantoms)
+
+    run(cohort.sources, out / "model", settings or load_settings("demo"), BUDGET_SECONDS, device)
+    results = predict(out / "model", cohort.test_images, out / "predictions", device=device, overwrite=True)
+    log.info("Scores on unseen phantoms, which are far easier than patients:")
+    board = evaluate(
+        cohort.test_labels, [out / "predictions"], out / "scores", cohort.names, images=cohort.test_images
+    )
+    _draw_overlay(cohort, results[0], out / "overlay.png")
+    log.info(f"The overlay is {out / 'overlay.png'}")
+    return board
+
+
+def _draw_overlay(cohort: Cohort, prediction: Path, file: Path) -> None:
+    scan = read_scan([cohort.test_images / prediction.name])
+    maps = {"Truth": cohort.test_labels / prediction.name, "Prediction": prediction}
+    labels = {title: NAMES.read_labels(source).voxels for title, source in maps.items()}
+    z, y, x = (
+        busiest_point(labels["Truth"] == NAMES.classes[name])
+        for name in ("pancreas", "bowel", "kidney_right")
+    )
+    colours = [colour(index) for index in range(len(NAMES.structures))]
+
+    sheet = Image.new("RGB", (3 * PICTURE_PIXELS, 2 * PICTURE_PIXELS + LEGEND_PIXELS))
+    draw = ImageDraw.Draw(sheet)
+    for row, (title, classes) in enumerate(labels.items()):
+        for column, view in enumerate(three_planes(scan, classes, colours, (z[0], y[1], x[2]))):
+            sheet.paste(view, (column * PICTURE_PIXELS, row * PICTURE_PIXELS))
+        draw.text((10, row * PICTURE_PIXELS + 8), title, "white", font(20))
+    starts = np.cumsum([16, *(draw.textlength(name, font(18)) + 44 for name in NAMES.structures)])
+    for name, tint, start in zip(NAMES.structures, colours, starts, strict=False):
+        draw.text((start, 2 * PICTURE_PIXELS + 6), name, tint, font(18))
+    with staged(file) as draft:
+        sheet.save(draft)

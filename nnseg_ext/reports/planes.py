@@ -1,0 +1,83 @@
+"""Slices with coloured labels, the way radiologists view them: the patient's right on the left."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.colors import to_rgb
+from PIL import Image, ImageDraw, ImageFont
+from scipy import ndimage
+
+from nnseg_ext.data.volumes import HOUNSFIELD_FLOOR, Volume
+
+PICTURE_PIXELS = 420
+SOFT_TISSUE_HU = (-160, 240)
+FILL_OPACITY = 0.35
+# What lies at the left and at the top of the axial, coronal and sagittal picture.
+_SIDES = (("R", "A"), ("R", "S"), ("A", "S"))
+
+
+def palette(colours: Sequence[str]) -> np.ndarray:
+    """(label, RGB) from 0 to 255, with black for label 0."""
+    return 255 * np.array([to_rgb(colour) for colour in ("black", *colours)])
+
+
+def busiest_point(mask: np.ndarray) -> tuple[int, ...]:
+    """A (z, y, x) in the thick of a mask, or the middle of an empty one."""
+    if not mask.any():
+        return tuple(length // 2 for length in mask.shape)
+    z = int(np.count_nonzero(mask, axis=(1, 2)).argmax())
+    y, x = ndimage.maximum_position(ndimage.distance_transform_cdt(np.pad(mask[z], 1))[1:-1, 1:-1])
+    return z, int(y), int(x)
+
+
+def three_planes(
+    scan: Volume,
+    labels: np.ndarray,
+    colours: Sequence[str],
+    point: Sequence[int],
+    heat: np.ndarray | None = None,
+) -> list[Image.Image]:
+    """Axial, coronal and sagittal views through a point, at one scale.
+
+    Label k gets an outline in `colours[k - 1]`, and a fill that is even or follows `heat`, from 0 to 1.
+    """
+    image = scan.voxels[0]
+    low, high = (
+        SOFT_TISSUE_HU if image.min() <= HOUNSFIELD_FLOOR else np.percentile(image[::2, ::2, ::2], (1, 99))
+    )
+    extent = np.multiply(scan.grid.shape, scan.grid.spacing)
+    pictures = []
+    for axis, (left, top) in enumerate(_SIDES):
+        height, width = (
+            np.maximum(np.delete(extent, axis) * PICTURE_PIXELS / extent.max(), 1).astype(int).tolist()
+        )
+
+        def view(
+            volume: np.ndarray,
+            method: Image.Resampling,
+            axis: int = axis,
+            size: tuple[int, int] = (width, height),
+        ) -> np.ndarray:
+            plane = np.moveaxis(volume, axis, 0)[point[axis], ::-1, ::-1].astype(np.float32)
+            return np.asarray(Image.fromarray(plane).resize(size, method))
+
+        grey = ((view(image, Image.Resampling.BILINEAR) - low) / max(high - low, 1e-6)).clip(0, 1)[
+            ..., None
+        ] * 255
+        shown = view(labels, Image.Resampling.NEAREST).astype(int)
+        fill = FILL_OPACITY if heat is None else 2 * FILL_OPACITY * view(heat, Image.Resampling.BILINEAR)
+        outline = ndimage.maximum_filter(shown, 3) != ndimage.minimum_filter(shown, 3)
+        opacity = (np.where(outline, 0.9, fill) * (shown > 0))[..., None]
+        picture = Image.new("RGB", (PICTURE_PIXELS, PICTURE_PIXELS))
+        blended = Image.fromarray((grey * (1 - opacity) + palette(colours)[shown] * opacity).astype(np.uint8))
+        picture.paste(blended, ((PICTURE_PIXELS - width) // 2, (PICTURE_PIXELS - height) // 2))
+        for text, place in ((left, (10, PICTURE_PIXELS // 2)), (top, (PICTURE_PIXELS // 2, 12))):
+            ImageDraw.Draw(picture).text(
+                place, text, "white", font(16), "mm", stroke_width=2, stroke_fill="black"
+            )
+        pictures.append(picture)
+    return pictures
+
+
+def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(size)

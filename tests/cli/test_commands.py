@@ -1,0 +1,73 @@
+import re
+import shlex
+import subprocess
+
+import pytest
+import typer
+from support import DATASET, ROOT, TINY, execute
+
+from nnseg_ext.cli.app import app
+from nnseg_ext.data.workspace import Workspace
+
+
+def test_convert_plan_train_predict_evaluate(tmp_path, cohort):
+    workspace, sources = Workspace.under(tmp_path), cohort.sources
+
+    def nnseg(*arguments):
+        return execute("nnseg", *arguments, workspace=workspace).stdout
+
+    files = ("--labels", sources.labels, "--names", sources.names, "--unlabeled", sources.unlabeled)
+    nnseg("convert", sources.images, *files, "--sparse", "--id", 501, "--name", "Phantoms")
+    plans = nnseg("plan", 501, "--budget", "5m", *(f"--set={setting}" for setting in TINY))
+    assert "teacher and student" in plans and "expected time" in plans
+    assert "atlas coverage" in nnseg("train", DATASET, "--fold", 1, "--out", tmp_path / "model")
+    nnseg("predict", tmp_path / "model", cohort.test_images, tmp_path / "ours")
+    options = (
+        "--names",
+        sources.names,
+        "--tolerance",
+        "bowel=4",
+        "--rank-by",
+        "nsd",
+        "--out",
+        tmp_path / "scores",
+    )
+    assert "ranked by NSD" in nnseg("evaluate", cohort.test_labels, tmp_path / "ours", *options)
+    assert "bowel 4." in (tmp_path / "scores/report.html").read_text()
+
+
+def test_env_quotes_its_paths_and_finds_the_trainers(tmp_path):
+    workspace = Workspace.under(tmp_path / "it's $HOME")
+    exports = execute("nnseg", "env", workspace=workspace).stdout
+    script = f'{exports}\necho "$nnUNet_raw"; ls "$nnUNet_extTrainer"'
+    lines = subprocess.run(["sh", "-c", script], capture_output=True, text=True).stdout.splitlines()
+    assert lines[0] == str(workspace.raw) and "nnseg_trainers.py" in lines
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(("plan", 77), "has no data set 77"), (("plan", 77, "--budget", "soon"), "no length of time")],
+)
+def test_a_refusal_has_no_traceback(tmp_path, arguments, cause):
+    refusal = execute("nnseg", *arguments, workspace=Workspace.under(tmp_path), check=False)
+    assert refusal.returncode == 1 and cause in refusal.stderr and "Traceback" not in refusal.stderr
+
+
+def test_help_and_evaluation_do_not_import_torch():
+    script = "import sys, nnseg_ext.cli.app, nnseg_ext.evaluation.evaluate; print('torch' in sys.modules)"
+    assert execute("python", "-c", script).stdout.strip() == "False"
+
+
+def test_documented_commands_use_options_that_exist():
+    commands = typer.main.get_command(app).commands
+    manual = "\n".join(file.read_text() for file in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    lines = re.findall(r"^nnseg .*", manual.replace("\\\n", " "), re.MULTILINE)
+    assert len(lines) > 5
+    for line in lines:
+        _, name, *words = shlex.split(line, comments=True)
+        known = {
+            option
+            for parameter in commands[name].params
+            for option in (*parameter.opts, *parameter.secondary_opts)
+        }
+        assert {word for word in words if word.startswith("--")} <= known, line

@@ -1,0 +1,85 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support import TINY, planned
+
+from nnseg_ext.data.phantoms import write_cohort
+from nnseg_ext.pipeline.run import run
+from nnseg_ext.pipeline.train import train
+from nnseg_ext.planning.settings import load_settings
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def cohort(tmp_path_factory):
+    """Phantoms with every kind of label."""
+    return write_cohort(
+        tmp_path_factory.mktemp("cohort"), full=2, sparse=2, unlabelled=2, test=1, spacing=8, every=3
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, cohort):
+    """Fold 0 of the cohort, with every stage trained for a few steps. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("tiny")
+    fold = planned(folder, cohort.sources, TINY)
+    train(501, folder / "model", device="cpu", workspace=fold.workspace)
+    return fold
+
+
+@pytest.fixture(scope="session")
+def labelled_cohort(tmp_path_factory):
+    return write_cohort(
+        tmp_path_factory.mktemp("labelled"), full=5, sparse=0, unlabelled=0, test=1, spacing=7
+    )
+
+
+@pytest.fixture(scope="session")
+def learned(tmp_path_factory, labelled_cohort):
+    """A model that has learnt the phantoms' larger organs, with experts for two."""
+    model = tmp_path_factory.mktemp("learned") / "model"
+    overrides = [
+        *("spacing=8", "experts=liver,kidney_left", "min_validation_patients=6"),
+        *("student.width=8", "student.patch=32,32,32", "student.batch=2", "student.learning_rate=0.01"),
+        *("student.epochs=6", "student.steps_per_epoch=50"),
+        *("locator.width=8", "locator.patch=24,24,24", "locator.spacing=14", "locator.learning_rate=0.01"),
+        *("locator.epochs=4", "locator.steps_per_epoch=50", "expert.epochs=1", "expert.steps_per_epoch=10"),
+    ]
+    run(labelled_cohort.sources, model, load_settings(overrides=overrides), device="cpu")
+    return model
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "NNSEG_TEST_DATA" not in os.environ:
+        pytest.skip("NNSEG_TEST_DATA is not set")
+    return Path(os.environ["NNSEG_TEST_DATA"])
+
+
+@pytest.fixture
+def open_page():
+    """Opens a file in Chromium, and fails the test on any error, dialog, broken image or other request."""
+    from playwright.sync_api import sync_playwright
+
+    if not (executable := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    faults = []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=executable).new_context(offline=True).new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda message: faults.append(message.text))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+
+        def opened(file):
+            page.on("request", lambda request: request.url == file.as_uri() or faults.append(request.url))
+            page.goto(file.as_uri())
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+            return page
+
+        yield opened
+    assert faults == []

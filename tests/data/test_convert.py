@@ -1,0 +1,182 @@
+import json
+from dataclasses import replace
+
+import nibabel as nib
+import numpy as np
+import pytest
+from nnunetv2.experiment_planning.verify_dataset_integrity import verify_dataset_integrity
+from support import ball, restore_as, save, stored, write_json
+
+from nnseg_ext.data.convert import Sources, convert
+from nnseg_ext.data.dataset import Dataset
+from nnseg_ext.data.names import Names
+from nnseg_ext.data.workspace import Workspace
+from nnseg_ext.errors import InputError
+
+SHAPE = (24, 24, 24)
+ORGAN = ball(SHAPE, (12, 12, 12), 8)
+SCAN = np.where(ORGAN, 100, -1000).astype(np.int16)
+IGNORE = 2
+
+
+def sources(folder, labels, names=None, **options):
+    for case, voxels in labels.items():
+        save(folder / "images" / f"{case}.nii.gz", SCAN)
+        save(folder / "labels" / f"{case}.nii.gz", voxels)
+    return Sources(folder / "images", folder / "labels", Names.parse(names or {"liver": 1}), **options)
+
+
+def converted(folder, given):
+    return Dataset(convert(given, 1, "Test", Workspace.under(folder)))
+
+
+def on_slices(*kept):
+    return (ORGAN & np.isin(np.arange(24), kept)).astype(np.uint8)
+
+
+def annotated(dataset, case="a"):
+    return np.flatnonzero((stored(dataset.cases[case].label) != IGNORE).any(axis=(0, 1))).tolist()
+
+
+def test_result_is_a_valid_nnunet_data_set(tmp_path, cohort):
+    dataset = converted(tmp_path, cohort.sources)
+    verify_dataset_integrity(str(dataset.folder), num_processes=1)
+    assert [case.label is not None for case in dataset.cases.values()] == [True] * 4 + [False] * 2
+    assert dataset.description["channel_names"] == {"0": "CT"}
+    assert dataset.description["labels"]["ignore"] == 10
+    assert dataset.user_names.structures["bowel"] == (20,)
+
+
+def test_sparse_ignores_undrawn_slices(tmp_path):
+    assert annotated(converted(tmp_path, sources(tmp_path, {"a": on_slices(8, 14)}, sparse=True))) == [8, 14]
+
+
+def test_sparse_ignores_what_lies_beyond_a_run_that_stops_mid_organ(tmp_path):
+    given = sources(tmp_path, {"a": on_slices(*range(12))})
+    with pytest.raises(InputError, match="--sparse"):
+        converted(tmp_path, given)
+    assert annotated(converted(tmp_path, replace(given, sparse=True))) == list(range(4, 12))
+
+
+@pytest.mark.parametrize(("axes", "listed"), [("RAS", [1, 8, 14]), ("IRA", [22, 15, 9])])
+def test_a_listed_empty_slice_is_background(tmp_path, axes, listed):
+    given = sources(
+        tmp_path, {"a": on_slices(8, 14)}, slices=write_json(tmp_path / "slices.json", {"a": listed})
+    )
+    restore_as(given.labels / "a.nii.gz", given.labels / "a.nii.gz", axes)
+    dataset = converted(tmp_path, given)
+    assert annotated(dataset) == [1, 8, 14]
+    assert not stored(dataset.cases["a"].label)[:, :, 1].any()
+
+
+def test_a_list_that_counts_from_one_is_refused(tmp_path):
+    given = sources(
+        tmp_path, {"a": on_slices(8, 14)}, slices=write_json(tmp_path / "slices.json", {"a": [9, 15]})
+    )
+    with pytest.raises(InputError, match=r"slices \[8, 14\] are drawn on but not listed"):
+        converted(tmp_path, given)
+
+
+def test_undeclared_sparse_labels_get_a_question_and_either_answer_works(tmp_path):
+    given = sources(tmp_path, {"a": on_slices(8, 14), "whole": ORGAN.astype(np.uint8)})
+    with pytest.raises(InputError, match=r"a\.nii\.gz: 2 of 24 .*\? If not, pass --sparse") as refusal:
+        converted(tmp_path, given)
+    assert "whole" not in str(refusal.value)
+    assert annotated(converted(tmp_path, replace(given, sparse=False))) == list(range(24))
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "names"),
+    [((5, 200), np.float32, {"a": 5, "b": 200}), ((255, 255), np.uint8, {"mask": 255})],
+)
+def test_values_are_mapped_and_restored(tmp_path, values, dtype, names):
+    labels = (ORGAN * np.where(np.arange(24) < 12, *values)).astype(dtype)
+    dataset = converted(tmp_path, sources(tmp_path, {"a": labels}, names))
+    classes = stored(dataset.cases["a"].label)
+    assert np.unique(classes).tolist() == list(range(len(names) + 1))
+    assert np.array_equal(dataset.user_names.decode(classes), labels)
+
+
+def test_every_bad_case_is_listed_with_voxel_counts_and_nothing_is_left(tmp_path):
+    half, unnamed = ORGAN.astype(np.float32), ORGAN.astype(np.uint8)
+    half[12, 12, 10:13], unnamed[12, 12, 10:14] = 0.5, 7
+    with pytest.raises(InputError) as refusal:
+        converted(
+            tmp_path, sources(tmp_path, {"half": half, "unnamed": unnamed, "good": ORGAN.astype(np.uint8)})
+        )
+    first, second = str(refusal.value).splitlines()
+    assert "half.nii.gz" in first and "0.5 (3 voxels)" in first
+    assert "unnamed.nii.gz" in second and "7 (4 voxels)" in second and '"background": [7]' in second
+    assert not list((tmp_path / "nnUNet_raw").iterdir())
+
+
+def test_a_structure_is_dropped_on_purpose(tmp_path):
+    labels = ORGAN.astype(np.uint8)
+    labels[0, 0, 10] = 7
+    dataset = converted(tmp_path, sources(tmp_path, {"a": labels}, {"liver": 1, "background": [7]}))
+    assert np.array_equal(stored(dataset.cases["a"].label), ORGAN)
+
+
+def test_a_shifted_label_is_refused_with_the_offset_and_a_rounded_header_is_not(tmp_path):
+    given = sources(tmp_path, {"a": ORGAN.astype(np.uint8)})
+    save(given.labels / "a.nii.gz", ORGAN.astype(np.uint8), nib.affines.from_matvec(np.eye(3), [0, 20, 0]))
+    with pytest.raises(InputError, match=r"20\.0 mm away"):
+        converted(tmp_path, given)
+    save(given.labels / "a.nii.gz", ORGAN.astype(np.uint8), np.eye(4) + 1e-6 * np.eye(4, k=3))
+    assert list(converted(tmp_path, given).cases) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("images", "labels", "cases"),
+    [
+        (["img0001", "img0002"], ["label0002", "label0001"], {"img0001": 1, "img0002": 1}),
+        (["case_0000"], ["case"], {"case": 1}),
+        (["a_0000", "a_0001"], ["a"], {"a": 2}),
+        (["p_0000", "p_0001"], ["p_0000", "p_0001"], {"p_0000": 1, "p_0001": 1}),
+        (["José 1.2", "._José 1.2"], ["José 1.2"], {"José_1.2": 1}),
+    ],
+)
+def test_pairing(tmp_path, images, labels, cases):
+    for name in images:
+        save(tmp_path / "images" / f"{name}.nii.gz", SCAN)
+    for name in labels:
+        save(tmp_path / "labels" / f"{name}.nii", ORGAN.astype(np.uint8))
+    dataset = converted(tmp_path, sources(tmp_path, {}))
+    assert {name: len(case.images) for name, case in dataset.cases.items() if case.label} == cases
+
+
+def test_a_label_that_fits_two_scans_is_refused(tmp_path):
+    for name in ("img1", "ct1"):
+        save(tmp_path / "images" / f"{name}.nii.gz", SCAN)
+    save(tmp_path / "labels" / "label1.nii.gz", ORGAN.astype(np.uint8))
+    with pytest.raises(InputError, match=r"label1\.nii\.gz: no single scan"):
+        converted(tmp_path, sources(tmp_path, {}))
+
+
+def test_one_offset_ct_among_others_is_refused(tmp_path):
+    given = sources(tmp_path, dict.fromkeys("abc", ORGAN.astype(np.uint8)))
+    save(given.images / "b.nii.gz", SCAN + 1024)
+    with pytest.raises(InputError, match=r"^\S+b\.nii\.gz: only some scans are in Hounsfield units[^\n]+$"):
+        converted(tmp_path, given)
+
+
+def test_channels_on_the_fourth_axis_are_split_and_recognised(tmp_path):
+    given = sources(tmp_path, {"a": ORGAN.astype(np.uint8)})
+    save(given.images / "a.nii.gz", np.stack([SCAN + 1001, SCAN], axis=-1))
+    dataset = converted(tmp_path, given)
+    assert dataset.description["channel_names"] == {"0": "MR", "1": "CT"}
+    assert np.array_equal(stored(dataset.cases["a"].images[1]), SCAN)
+
+
+def test_a_taken_id_is_refused(tmp_path):
+    given = sources(tmp_path, {"a": ORGAN.astype(np.uint8)})
+    converted(tmp_path, given)
+    with pytest.raises(InputError, match="taken by Dataset001_Test"):
+        convert(given, 1, "Other", Workspace.under(tmp_path))
+
+
+def test_a_later_format_is_refused(tmp_path):
+    file = converted(tmp_path, sources(tmp_path, {"a": ORGAN.astype(np.uint8)})).folder / "dataset.json"
+    write_json(file, json.loads(file.read_text()) | {"nnseg": {"format_version": 99}})
+    with pytest.raises(InputError, match="format version is 99"):
+        Dataset(file.parent)

@@ -1,0 +1,88 @@
+import gzip
+from itertools import permutations, product
+
+import nibabel as nib
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from nnunetv2.imageio.nibabel_reader_writer import NibabelIOWithReorient
+from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIOWithReorient
+from support import restore_as, save, stored
+
+from nnseg_ext.data.volumes import read_scan, write_volume
+from nnseg_ext.errors import InputError
+
+VOXELS = np.arange(4 * 5 * 6, dtype=np.int16).reshape(4, 5, 6)
+AFFINE = nib.affines.from_matvec(np.diag([1.0, 2, 3]), [10, -20, 30])
+ORIENTATIONS = ["".join(order) for codes in product("RL", "AP", "SI") for order in permutations(codes)]
+
+
+def test_every_stored_order_reads_as_nnunet_reads_it_and_writes_back(tmp_path):
+    original = save(tmp_path / "ras.nii", VOXELS, AFFINE)
+    for axes in ORIENTATIONS:
+        file = restore_as(original, tmp_path / f"{axes}.nii.gz", axes)
+        scan = read_scan([file])
+        expected, properties = NibabelIOWithReorient().read_images([str(file)])
+        assert np.array_equal(scan.voxels, expected)
+        assert list(scan.grid.spacing) == properties["spacing"]
+        assert scan.grid.mismatch(read_scan([original]).grid) is None
+
+        write_volume(tmp_path / "back.nii.gz", scan.voxels[0], scan.grid)
+        assert np.array_equal(stored(tmp_path / "back.nii.gz"), stored(file))
+        assert np.array_equal(nib.load(tmp_path / "back.nii.gz").affine, nib.load(file).affine)
+
+
+def test_nrrd_reads_as_nnunet_reads_it_and_writes_back(tmp_path):
+    nifti = restore_as(save(tmp_path / "a.nii", VOXELS, AFFINE), tmp_path / "b.nii", "PIL")
+    sitk.WriteImage(sitk.ReadImage(nifti), tmp_path / "scan.nrrd")
+    scan = read_scan([tmp_path / "scan.nrrd"])
+    assert np.array_equal(
+        scan.voxels, SimpleITKIOWithReorient().read_images([str(tmp_path / "scan.nrrd")])[0]
+    )
+    write_volume(tmp_path / "back.nrrd", scan.voxels[0], scan.grid)
+    again = read_scan([tmp_path / "back.nrrd"])
+    assert np.array_equal(again.voxels, scan.voxels)
+    assert again.grid.mismatch(read_scan([nifti]).grid) is None
+
+
+def test_header_text_does_not_reach_results(tmp_path):
+    image = nib.Nifti1Image(VOXELS, AFFINE)
+    image.header["descrip"] = b"PATIENT NAME"
+    nib.save(image, tmp_path / "scan.nii")
+    scan = read_scan([tmp_path / "scan.nii"])
+    write_volume(tmp_path / "out.nii", scan.voxels[0], scan.grid)
+    assert b"PATIENT" not in (tmp_path / "out.nii").read_bytes()
+
+
+def test_upper_case_ending_and_big_endian_file(tmp_path):
+    nib.save(nib.Nifti1Image(VOXELS, AFFINE, nib.Nifti1Header(endianness=">")), tmp_path / "a.nii.gz")
+    scan = read_scan([(tmp_path / "a.nii.gz").rename(tmp_path / "A.NII.GZ")])
+    assert np.array_equal(scan.voxels[0], VOXELS.T)
+    assert scan.voxels.dtype.isnative
+
+
+def _huge(file):
+    header = nib.Nifti1Header()
+    header.set_data_shape((30_000,) * 3)
+    file.write_bytes(gzip.compress(header.binaryblock + bytes(100)))
+
+
+def _cut(file):
+    noise = np.random.default_rng(0).random((20, 20, 20), np.float32)
+    file.write_bytes(save(file, noise).read_bytes()[:9000])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda file: file.write_bytes(b""), "cannot be read"),
+        (_cut, "cannot be read"),
+        (_huge, "past the limit"),
+        (lambda file: save(file, np.full((3, 3, 3), np.nan, np.float32)), "27 voxels are NaN"),
+        (lambda file: save(file, np.zeros((3, 3), np.float32)), "3D volume is needed"),
+    ],
+)
+def test_bad_file_is_refused_by_name(tmp_path, spoil, cause):
+    spoil(tmp_path / "bad.nii.gz")
+    with pytest.raises(InputError, match=rf"bad\.nii\.gz.*{cause}"):
+        read_scan([tmp_path / "bad.nii.gz"])

@@ -1,0 +1,79 @@
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from nnseg_ext.errors import InputError
+from nnseg_ext.networks import imagenet
+from nnseg_ext.networks.swin_unet import SwinUNet
+from nnseg_ext.networks.unpadded_unet import UnpaddedUNet
+
+
+def millions(network):
+    return sum(parameter.numel() for parameter in network.parameters()) / 1e6
+
+
+def test_swin_unet_has_the_published_size():
+    assert millions(SwinUNet(1, 9)) == pytest.approx(27.2, abs=0.05)
+
+
+@pytest.mark.parametrize("size", [(97, 131), (5, 7), (64, 64)])
+def test_swin_unet_takes_any_slice(size):
+    assert SwinUNet(2, 3, (64, 64), width=6)(torch.randn(1, 2, *size)).shape == (1, 3, *size)
+
+
+def test_unpadded_unet_has_the_published_tile_and_size():
+    with torch.device("meta"):
+        network = UnpaddedUNet(3, 3)
+        assert network(torch.empty(1, 3, 116, 132, 132)).shape == (1, 3, 28, 44, 44)
+    assert millions(network) == pytest.approx(19.07, abs=0.01)
+
+
+@pytest.fixture(scope="module")
+def swin_t(tmp_path_factory):
+    """Swin-T with random weights in a file, as an offline site would give the real ones."""
+    torch.manual_seed(0)
+    model, file = (
+        timm.create_model(imagenet.MODEL).eval(),
+        tmp_path_factory.mktemp("swin") / "model.safetensors",
+    )
+    save_file(model.state_dict(), file)
+    return model, file
+
+
+def test_encoder_computes_what_timm_computes_and_the_decoder_mirrors_it(swin_t):
+    source, file = swin_t
+    network = SwinUNet(3, 2).eval()
+    imagenet.load_imagenet(network, file)
+    for stage in source.layers:
+        stage.blocks = stage.blocks[:2]
+    picture = torch.randn(1, 3, 224, 224)
+    torch.testing.assert_close(
+        network.encoder(picture)[-1], source.forward_features(picture), atol=1e-4, rtol=1e-4
+    )
+    torch.testing.assert_close(network.decoder.levels.state_dict(), network.encoder.levels[:3].state_dict())
+
+
+def test_weights_fit_other_windows_and_channels(swin_t):
+    source, file = swin_t
+    network = SwinUNet(1, 2, (256, 96), window=8)
+    imagenet.load_imagenet(network, file)
+    torch.testing.assert_close(
+        network.encoder.embed.proj.weight, source.patch_embed.proj.weight.sum(1, keepdim=True)
+    )
+    assert network.encoder.levels[0][0].attn.relative_position_bias_table.shape == (15 * 15, 3)
+
+
+def test_a_wrong_weights_file_is_refused(tmp_path):
+    save_file({"other": torch.zeros(1)}, tmp_path / "other.safetensors")
+    with pytest.raises(InputError, match=r"other\.safetensors: not the weights"):
+        imagenet.load_imagenet(SwinUNet(1, 2), tmp_path / "other.safetensors")
+
+
+def test_a_failed_download_is_an_error_that_names_the_cure(monkeypatch):
+    def offline(*arguments):
+        raise ConnectionError
+
+    monkeypatch.setattr(imagenet, "hf_hub_download", offline)
+    with pytest.raises(InputError, match=r"--set teacher\.weights=FILE"):
+        imagenet.weights_file("imagenet")

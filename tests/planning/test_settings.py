@@ -1,0 +1,59 @@
+import pytest
+from support import ROOT
+
+from nnseg_ext.errors import InputError
+from nnseg_ext.planning import settings
+from nnseg_ext.planning.settings import load_settings, parse_budget
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("45m", 2700), ("1h30m", 5400), (" 1.5 Hours", 5400), ("2d", 172800)]
+)
+def test_budget(text, seconds):
+    assert parse_budget(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["45", "0m", "-1h", "1,5h", "2 months", "1:30"])
+def test_unclear_budget_is_refused(text):
+    with pytest.raises(InputError, match="Write it like 45m"):
+        parse_budget(text)
+
+
+def test_overrides_lie_over_the_preset_and_the_preset_over_the_defaults():
+    loaded = load_settings(
+        "paper-japa", ["student.batch=2", "student.patch=[92, 92, 100]", "experts=", "atlas=False"]
+    )
+    assert (loaded.student.batch, loaded.student.patch, loaded.experts, loaded.atlas) == (
+        2,
+        (92, 92, 100),
+        [],
+        False,
+    )
+    assert (loaded.student.epochs, loaded.locator.epochs) == (30, 100)
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("student.widht=3", "no setting 'student.widht'"),
+        ("spacing=1,5", "spacing = '1,5'"),
+        ("spacing=nan", "finite"),
+        ("spacing", "KEY=VALUE"),
+        ("teacher.weights=missing.pth", "is no file"),
+    ],
+)
+def test_bad_override(override, cause):
+    with pytest.raises(InputError, match=cause):
+        load_settings(overrides=[override])
+
+
+def test_every_setting_is_documented():
+    manual = (ROOT / "docs/plans.md").read_text()
+    stages = (
+        settings.TeacherSettings,
+        settings.StudentSettings,
+        settings.LocatorSettings,
+        settings.ExpertSettings,
+    )
+    keys = {key for model in (settings.Settings, *stages) for key in model.model_fields}
+    assert {key for key in keys if f"{key}`" not in manual} == set()

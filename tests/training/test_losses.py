@@ -1,0 +1,94 @@
+import pytest
+import torch
+from nnunetv2.training.loss.compound_losses import DC_and_CE_loss
+from torch import distributed, multiprocessing, nn
+
+from nnseg_ext.training.losses import segmentation_loss
+from nnseg_ext.training.methods import Batch, PseudoLabelled, Supervised
+
+CLASSES = IGNORE = 4
+
+
+def example(patches=2, with_ignored=False):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(patches, CLASSES, 4, 6, 8, generator=generator, requires_grad=True)
+    return logits, torch.randint(CLASSES + with_ignored, (patches, 4, 6, 8), generator=generator)
+
+
+def dice_loss(logits, labels):
+    probabilities = logits.softmax(dim=1)
+    scores = [
+        2 * probabilities[:, k][labels == k].sum() / (probabilities[:, k].sum() + (labels == k).sum())
+        for k in range(1, CLASSES)
+    ]
+    return 1 - sum(scores) / len(scores)
+
+
+def supervised_loss(logits, labels):
+    return 0.3 * nn.functional.cross_entropy(logits, labels) + 0.7 * dice_loss(logits, labels)
+
+
+def test_supervised_loss_is_equations_3_and_4():
+    logits, labels = example()
+    loss = Supervised(0.3).loss(lambda images: images, Batch(logits, labels, 2))
+    torch.testing.assert_close(loss, supervised_loss(logits, labels))
+
+
+def test_student_loss_is_equation_6():
+    logits, labels = example(patches=3)
+    loss = PseudoLabelled(0.3, 1).loss(lambda images: images, Batch(logits, labels, 2))
+    torch.testing.assert_close(
+        loss, supervised_loss(logits[:2], labels[:2]) + dice_loss(logits[2:], labels[2:])
+    )
+
+
+def test_loss_with_ignored_voxels_is_nnunets():
+    logits, labels = example(with_ignored=True)
+    dice = {"batch_dice": True, "smooth": 1e-5, "do_bg": False, "ddp": False}
+    theirs = DC_and_CE_loss(dice, {}, weight_ce=0.3, weight_dice=0.7, ignore_label=IGNORE)
+    # nnU-Net leaves out the constant of 1 - Dice.
+    torch.testing.assert_close(segmentation_loss(logits, labels, 0.3), theirs(logits, labels[:, None]) + 0.7)
+
+
+@pytest.mark.parametrize("method", [Supervised(0.3), PseudoLabelled(0.3, 1)])
+def test_ignored_voxels_give_no_gradient(method):
+    logits, labels = example(with_ignored=True)
+    method.loss(lambda images: images, Batch(logits, labels, 1)).backward()
+    assert torch.equal(logits.grad.abs().sum(dim=1) == 0, labels == IGNORE)
+
+
+def test_a_patch_with_nothing_annotated_gives_no_loss():
+    logits, labels = example()
+    loss = segmentation_loss(logits, torch.full_like(labels, IGNORE), 0.3)
+    loss.backward()
+    assert loss == 0 and not logits.grad.any()
+
+
+def test_each_coarser_scale_counts_half():
+    logits, labels = example()
+    coarse = logits[..., ::2, ::2]
+    expected = (supervised_loss(logits, labels) + supervised_loss(coarse, labels[..., 1::2, 1::2]) / 2) / 1.5
+    torch.testing.assert_close(segmentation_loss([logits, coarse], labels, 0.3), expected)
+
+
+def _gradient(images, labels, labelled, wrap=lambda network: network):
+    torch.manual_seed(0)
+    network = nn.Conv3d(CLASSES, CLASSES, 1)
+    wrapped = wrap(network)
+    PseudoLabelled(0.3, 1).loss(wrapped, Batch(images.detach(), labels, labelled)).backward()
+    return network.weight.grad
+
+
+def _in_process(rank, folder):
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"file://{folder}/meeting", world_size=2, rank=rank)
+    images, labels = example(with_ignored=True)
+    part = slice(rank, rank + 1)
+    gradient = _gradient(images[part], labels[part], 1 - rank, nn.parallel.DistributedDataParallel)
+    torch.save(gradient, folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+def test_two_processes_get_the_gradient_of_the_joined_batch(tmp_path):
+    multiprocessing.spawn(_in_process, (tmp_path,), nprocs=2)
+    torch.testing.assert_close(torch.load(tmp_path / "1.pt"), _gradient(*example(with_ignored=True), 1))

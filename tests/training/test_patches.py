@@ -1,0 +1,71 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from nnseg_ext.training import augment, patches
+from nnseg_ext.training.patches import Focus, Patches, Pool
+
+
+def make(fold, configuration, cases, **recipe):
+    store = fold.store(configuration)
+    recipe = fold.plans.recipe(configuration).model_copy(update=recipe)
+    return Patches(
+        Pool(cases, store.load), None, store.patch, 0, 6, store.ignore, recipe, 0, torch.device("cpu")
+    )
+
+
+def test_the_teacher_sees_annotated_slices_only(tiny):
+    sparse = make(tiny, "2d", ["phantom02", "phantom03"])
+    for step in range(10):
+        assert (sparse.batch(step).labels != sparse.ignore).flatten(1).any(dim=1).all()
+
+
+def test_a_batch_depends_on_the_step_alone_and_not_on_the_cache(tiny, monkeypatch):
+    first = make(tiny, "3d_iso", ["phantom00", "phantom01"])
+    expected = [first.batch(step) for step in range(3)]
+    monkeypatch.setattr(patches, "CACHE_BYTES", 0)
+    again = make(tiny, "3d_iso", ["phantom00", "phantom01"]).batch(2)
+    assert torch.equal(again.images, expected[2].images) and torch.equal(again.labels, expected[2].labels)
+    assert not torch.equal(again.images, expected[1].images)
+
+
+def test_processes_share_out_one_batch(tiny):
+    joined = make(tiny, "3d_iso", ["phantom00"])
+    joined = replace(joined, pseudo_labelled=Pool(["phantom01"], joined.labelled.load))
+    part = replace(joined, rank=1, processes=2).batch(0)
+    assert torch.equal(part.images, joined.batch(0).images[1::2])
+    assert (joined.batch(0).labelled, part.labelled) == (3, 1)
+
+
+def test_an_expert_gets_two_classes_around_its_organ(tiny):
+    label = tiny.dataset.names.classes["gallbladder"]
+    plain = make(tiny, "3d_iso", ["phantom00"], augment=False, foreground_share=1)
+    labels = replace(plain, focus=Focus(label, lambda case: None)).batch(0).labels
+    assert labels.unique().tolist() == [0, 1]
+    assert (labels == 1).flatten(1).any(dim=1).all()
+
+
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_warp_is_scipys_and_moves_labels_with_the_image(dimensions):
+    random = np.random.default_rng(0)
+    matrix = next(
+        m for m in (augment.random_warp(random, dimensions) for _ in range(99)) if m is not None and m[0, 1]
+    )
+    image, patch = random.random((30, 34, 38)[:dimensions], np.float32), [10, 12, 14][:dimensions]
+    labels = (image * 5).astype(np.uint8)
+    warped, moved = augment.warp(torch.from_numpy(image)[None], torch.from_numpy(labels), matrix, patch)
+    offset = (np.array(image.shape) - 1) / 2 - matrix @ (np.array(patch) - 1) / 2
+    np.testing.assert_allclose(
+        warped[0], ndimage.affine_transform(image, matrix, offset, patch, order=1), atol=1e-4
+    )
+    assert np.mean(moved.numpy() == ndimage.affine_transform(labels, matrix, offset, patch, order=0)) > 0.999
+
+
+def test_augmentation_keeps_a_flat_patch_finite_and_leaves_its_source_alone():
+    source, random = torch.ones(2, 8, 8, 8), np.random.default_rng(0)
+    results = [augment.cut_out(augment.vary_intensities(source, random), random) for _ in range(100)]
+    assert torch.stack(results).isfinite().all() and (source == 1).all()
+    assert 30 < sum(bool((result == 0).any()) for result in results) < 70
