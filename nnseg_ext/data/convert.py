@@ -1,5 +1,6 @@
 """From folders of scans and labels to an nnU-Net raw data set."""
 
+import filecmp
 import logging
 import re
 from collections.abc import Sequence
@@ -112,9 +113,10 @@ def _gather(sources: Sources) -> list[_Source]:
         )
     found = [(name, files, labels.get(name)) for name, files in scans.items()]
     if sources.unlabeled:
-        known = {files[0].resolve() for files in scans.values()}
-        extra = find_scans(sources.unlabeled, channels=len(found[0][1]))
-        found += [(name, files, None) for name, files in extra.items() if files[0].resolve() not in known]
+        for name, files in find_scans(sources.unlabeled, channels=len(found[0][1])).items():
+            # Copies under another name are found, and left out, when the data set is planned.
+            if name not in scans or not filecmp.cmp(files[0], scans[name][0], shallow=False):
+                found.append((name, files, None))
 
     cases: dict[str, _Source] = {}
     problems = Problems()

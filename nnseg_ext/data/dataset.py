@@ -67,12 +67,13 @@ class Dataset:
         return scan, self.names.read_labels(case.label, on=scan.grid) if case.label else None
 
     def signature(self) -> str:
-        """Changes when a case, a patient or a label file does."""
+        """Changes with the cases, their patients, their labels and the size of their scans' files."""
         cases = [
             (case.name, case.patient, case.label and digest(case.label.read_bytes()))
             for case in self.cases.values()
         ]
-        return digest([self.description, cases])
+        sizes = [file.stat().st_size for case in self.cases.values() for file in case.images]
+        return digest([self.description, cases, sizes])
 
     def _find_cases(self) -> dict[str, Case]:
         files: dict[str, tuple[list[Path], Path | None]] = {}

@@ -19,13 +19,11 @@ FORMULA_START = r"^(?=[=+\-@\t\r])"
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Yield a path to write a file or folder to. It takes the place of `target` on success."""
+    """Yield a path to write a file or a new folder to. It becomes `target` on success."""
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".partial{os.getpid()}.{target.name}")
     try:
         yield draft
-        if draft.is_dir() and target.is_dir():
-            shutil.rmtree(target)
         draft.replace(target)
     finally:
         if draft.is_dir():

@@ -59,7 +59,8 @@ def _wins(values: np.ndarray, draws: np.ndarray) -> np.ndarray:
     wins = np.zeros((len(draws), values.shape[1]))
     pairs = list(combinations(range(values.shape[1]), 2))
     if pairs:
-        tests = [wilcoxon((values[:, a] - values[:, b])[draws]) for a, b in pairs]
+        # Only the verdicts count here, so p-values far from significance need not be exact.
+        tests = [wilcoxon((values[:, a] - values[:, b])[draws], exact_below=2 * ALPHA) for a, b in pairs]
         significant = holm(np.stack([p_values for p_values, _ in tests], axis=1)) < ALPHA
         for (a, b), (_, direction), counted in zip(pairs, tests, significant.T, strict=True):
             wins[:, a] += counted & (direction > 0)

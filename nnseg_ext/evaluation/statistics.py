@@ -15,8 +15,18 @@ ALPHA = 0.05
 RESAMPLES = 1000
 EXACT_CASES = 50
 COMPARISON_COLUMNS = [
-    *("metric", "structure", "method", "other", "cases", "difference", "wilcoxon_p", "wilcoxon_p_holm"),
-    *("t_test_p", "t_test_p_holm", "winner", "too_few_cases"),
+    "metric",
+    "structure",
+    "method",
+    "other",
+    "cases",
+    "difference",
+    "wilcoxon_p",
+    "wilcoxon_p_holm",
+    "t_test_p",
+    "t_test_p_holm",
+    "winner",
+    "too_few_cases",
 ]
 
 
@@ -80,14 +90,17 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     )
 
 
-def wilcoxon(differences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Two-sided p-values along the last axis, and the sign of the signed-rank sum. Zeros are dropped."""
+def wilcoxon(differences: np.ndarray, exact_below: float = 1) -> tuple[np.ndarray, np.ndarray]:
+    """Two-sided p-values along the last axis, and the sign of the signed-rank sum. Zeros are dropped.
+
+    They are exact up to `EXACT_CASES` cases, except where the approximation is above `exact_below`.
+    """
     flat = np.round(differences.reshape(-1, differences.shape[-1]), 12)
     ranks = stats.rankdata(np.abs(flat), axis=1) - (flat == 0).sum(axis=1, keepdims=True)
     signed = np.sign(flat) * ranks
     deviation = np.sqrt((signed**2).sum(axis=1))
     p_values = 2 * stats.norm.sf(np.abs(signed.sum(axis=1)) / np.maximum(deviation, 1e-12))
-    few = np.count_nonzero(signed, axis=1) <= EXACT_CASES
+    few = (np.count_nonzero(signed, axis=1) <= EXACT_CASES) & (p_values <= exact_below)
     p_values[few] = _exact(signed[few])
     return p_values.reshape(differences.shape[:-1]), np.sign(signed.sum(axis=1)).reshape(
         differences.shape[:-1]

@@ -60,7 +60,9 @@ def save_model(
     origin: str,
     report: dict[str, Any],
 ) -> None:
-    """The manifest is written last, so a folder that has one is whole."""
+    """The manifest claims the folder first and gets its composition last, so a cut-off save can be redone."""
+    manifest = {"format_version": FORMAT_VERSION, "origin": origin, "names": names.to_json()}
+    write_json(folder / MANIFEST, manifest)
     for name in (parts.base, *([LOCATOR] if atlas else []), *map(expert_configuration, parts.experts)):
         # nnU-Net's networks hold some layers under two names, and safetensors refuses shared memory.
         tensors = {key: value.clone().contiguous() for key, value in weights(name).items()}
@@ -72,7 +74,6 @@ def save_model(
         update={"teacher_weights": Path(plans.pipeline.teacher_weights).name}
     )
     write_json(folder / PLANS, plans.content | {"nnseg": shareable.model_dump()})
-    manifest = {"format_version": FORMAT_VERSION, "origin": origin, "names": names.to_json()}
     write_json(folder / MANIFEST, manifest | {"composition": parts.model_dump(), "report": report})
 
 
@@ -84,6 +85,8 @@ def load_model(folder: Path, options: Options) -> Model | StockModel:
         raise InputError(f"{folder} is no model: it has neither {MANIFEST} nor a finished nnU-Net fold.")
     manifest = read_json(folder / MANIFEST)
     require_version(manifest.get("format_version"), FORMAT_VERSION, folder / MANIFEST)
+    if "composition" not in manifest:
+        raise InputError(f"{folder} was not written to its end. Repeat the command that made it.")
     plans = Plans.parse(read_json(folder / PLANS), folder / PLANS)
     try:
         return assemble(

@@ -71,13 +71,11 @@ class StockModel:
         patches = torch.from_numpy(np.ascontiguousarray(image))
         logits = sum(window.logits(patches, whole(image.shape[1:])).float() for window in self.windows)
         classes = convert_predicted_logits_to_segmentation_with_correct_shape(
-            *(
-                logits,
-                self.plans,
-                self.configuration,
-                self.plans.get_label_manager(self.description),
-                properties,
-            ),
+            logits,
+            self.plans,
+            self.configuration,
+            self.plans.get_label_manager(self.description),
+            properties,
             num_threads_torch=torch.get_num_threads(),
         )
         if structures:

@@ -11,8 +11,12 @@ HALO = 44
 
 def _convolutions(channels: int, middle: int, out: int) -> nn.Sequential:
     return nn.Sequential(
-        *(nn.Conv3d(channels, middle, 3, bias=False), nn.BatchNorm3d(middle), nn.ReLU(inplace=True)),
-        *(nn.Conv3d(middle, out, 3, bias=False), nn.BatchNorm3d(out), nn.ReLU(inplace=True)),
+        nn.Conv3d(channels, middle, 3, bias=False),
+        nn.BatchNorm3d(middle),
+        nn.ReLU(inplace=True),
+        nn.Conv3d(middle, out, 3, bias=False),
+        nn.BatchNorm3d(out),
+        nn.ReLU(inplace=True),
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nnseg_ext.data.convert import Sources, convert
 from nnseg_ext.data.discovery import find_files
-from nnseg_ext.data.files import digest, read_json, stamp, visible_entries, write_json
+from nnseg_ext.data.files import digest, read_json, stamp, write_json
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError
 from nnseg_ext.inference.folder import check_destination
@@ -80,7 +80,7 @@ def _clear(work: Path, workspace: Workspace) -> None:
     """Remove the work of an earlier request, unless it trained something."""
     if not work.exists():
         return
-    if work.is_file() or (visible_entries(work) and not (work / REQUEST_FILE).is_file()):
+    if work.is_file() or (any(work.iterdir()) and not (work / REQUEST_FILE).is_file()):
         raise InputError(f"{work} is needed as the work folder, but holds other files. Choose another --out.")
     if any(workspace.results.rglob("checkpoint_*.pth")):
         raise InputError(

@@ -125,7 +125,12 @@ def _measure(dataset: Dataset, case: Case, samples: int) -> CaseFacts:
     if not (annotated := int(annotated_slices(labels.voxels[box], ignore).sum())):
         raise InputError(f"{case.label}: no voxel is annotated. Move its scan to imagesUnlabeled.")
     return CaseFacts(
-        *(case, scan.grid, shape, content, in_hounsfield_units(scan), annotated),
+        case,
+        scan.grid,
+        shape,
+        content,
+        in_hounsfield_units(scan),
+        annotated,
         class_voxels=np.sum([np.bincount(plane.ravel(), minlength=ignore + 1) for plane in labels.voxels], 0),
         intensities=None if intensities is None else np.array(intensities),
         shapes=measure_shapes(labels, ignore),

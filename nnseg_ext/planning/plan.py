@@ -68,6 +68,8 @@ def plan(
     write_json(folder / "dataset.json", raw.description)
     write_json(file, plans.content)
     log.info(f"Plans are in {file}")
+    if any((workspace.results / raw.folder.name).glob(f"*__{PLANS_NAME}__*/fold_*/*.pth")):
+        log.warning("Stages that were trained with earlier plans continue only if their plans are unchanged.")
     return plans
 
 

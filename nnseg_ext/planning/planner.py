@@ -161,7 +161,9 @@ class Planner:
             )
         sizer = Sizer(
             ConfigurationPlanner(self.dataset.folder.name, self.fingerprint, self.hardware.memory_gb),
-            *(self.fingerprint, self.settings, self.hardware),
+            self.fingerprint,
+            self.settings,
+            self.hardware,
             channels=len(self.dataset.description["channel_names"]),
             classes=self.dataset.names.ignore,
         )
@@ -221,7 +223,10 @@ class Planner:
         else:
             patches = sum(size.tiles(facts.extent, step) for facts in self.fingerprint.labelled + unlabelled)
         recipe = make_recipe(
-            *(given, seconds, size.speed.step, math.ceil(patches / configuration["batch_size"])),
+            given,
+            seconds,
+            size.speed.step,
+            math.ceil(patches / configuration["batch_size"]),
             mirror_axes=self._mirror_axes(len(configuration["patch_size"])),
             deep_supervision=given.deep_supervision
             and "strides" in configuration["architecture"]["arch_kwargs"],
@@ -242,12 +247,10 @@ class Planner:
         ]
         patches = sum(size.tiles(shape.extent, self.settings.tile_step) for shape in shapes)
         return make_recipe(
-            *(
-                self.settings.expert,
-                seconds,
-                size.speed.step,
-                math.ceil(patches / size.configuration["batch_size"]),
-            ),
+            self.settings.expert,
+            seconds,
+            size.speed.step,
+            math.ceil(patches / size.configuration["batch_size"]),
             mirror_axes=self._mirror_axes(3),
             deep_supervision=parent.deep_supervision,
             start="generalist",

@@ -62,8 +62,14 @@ class Store:
         blocks, chunks = comp_blosc2_params(image.shape, self.patch, image.itemsize)
         label_blocks, label_chunks = comp_blosc2_params(labels.shape, self.patch, labels.itemsize)
         nnUNetDatasetBlosc2.save_case(
-            *(image, labels, properties, str(folder / case)),
-            *(chunks, blocks, label_chunks, label_blocks),
+            image,
+            labels,
+            properties,
+            str(folder / case),
+            chunks,
+            blocks,
+            label_chunks,
+            label_blocks,
             codec=blosc2.Codec.LZ4,
             filters=[blosc2.Filter.SHUFFLE],
             filters_seg=[blosc2.Filter.SHUFFLE],

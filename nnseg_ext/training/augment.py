@@ -34,9 +34,8 @@ def warp(
 
 
 def vary_intensities(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
-    noisy, blurred, brighter, contrasted, coarse, inverse_gamma, gamma = random.random(7) < (
-        *(0.1, 0.2, 0.15, 0.15, 0.25, 0.1, 0.3),
-    )
+    odds = (0.1, 0.2, 0.15, 0.15, 0.25, 0.1, 0.3)
+    noisy, blurred, brighter, contrasted, coarse, inverse_gamma, gamma = random.random(len(odds)) < odds
     channels = []
     for channel in image:
         if noisy:

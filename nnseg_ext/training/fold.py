@@ -56,9 +56,8 @@ class Fold:
     def role(self, configuration: str) -> str:
         """What the user calls a stage."""
         generalist = "student" if self.plans.pipeline.semi_supervised else "generalist"
-        return {TEACHER: "teacher", ISOTROPIC: generalist, LOCATOR: "locator"}.get(
-            configuration, configuration
-        )
+        roles = {TEACHER: "teacher", ISOTROPIC: generalist, LOCATOR: "locator"}
+        return roles.get(configuration) or f"{self.plans.expert(configuration).organ} expert"
 
     def store(self, configuration: str) -> Store:
         return Store(self.workspace.preprocessed / self.dataset_name, self.plans, configuration)

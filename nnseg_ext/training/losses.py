@@ -33,23 +33,27 @@ def _thin(labels: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 def _one_scale(logits: torch.Tensor, labels: torch.Tensor, ce_weight: float) -> torch.Tensor:
     classes = logits.shape[1]
-    log_probabilities = logits.flatten(2).float().log_softmax(dim=1)
-    labels = labels.flatten(1).long()
+    log_probabilities = logits.float().log_softmax(dim=1)
+    labels = labels.long()
     annotated = (labels != classes).float()
     log_correct = log_probabilities.gather(1, labels.clamp(max=classes - 1)[:, None])[:, 0]
-
-    # The extra bin takes the ignored voxels.
-    bins, flat = log_correct.new_zeros(classes + 1), labels.flatten()
     sums = [
-        bins.index_add(0, flat, log_correct.exp().flatten())[:classes],
-        (log_probabilities.exp() @ annotated[:, :, None]).sum(dim=(0, 2)),
-        torch.bincount(flat, minlength=classes + 1)[:classes].float(),
-        (log_correct * annotated).sum().expand(classes),
+        _sum_by_class(log_correct.exp(), labels, classes),
+        (log_probabilities.exp().flatten(2) @ annotated.flatten(1)[:, :, None]).sum(dim=(0, 2)),
+        _sum_by_class(annotated, labels, classes),
+        _sum_by_class(log_correct, labels, classes),
     ]
     both, predicted, reference, log_likelihood = _over_all_processes(torch.stack(sums))
     dice = 1 - ((2 * both + SMOOTHING) / (predicted + reference + SMOOTHING))[1:].mean()
-    cross_entropy = -log_likelihood[0] / reference.sum().clamp(min=1)
+    cross_entropy = -log_likelihood.sum() / reference.sum().clamp(min=1)
     return ce_weight * cross_entropy + (1 - ce_weight) * dice
+
+
+def _sum_by_class(values: torch.Tensor, labels: torch.Tensor, classes: int) -> torch.Tensor:
+    """Row by row first: one running float32 sum over a whole batch would lose its last voxels."""
+    # The extra bin takes the ignored voxels.
+    rows = values.new_zeros(*labels.shape[:-1], classes + 1).scatter_add(-1, labels, values)
+    return rows.flatten(0, -2).sum(dim=0)[:classes]
 
 
 def _over_all_processes(sums: torch.Tensor) -> torch.Tensor:

@@ -168,6 +168,15 @@ def test_channels_on_the_fourth_axis_are_split_and_recognised(tmp_path):
     assert np.array_equal(stored(dataset.cases["a"].images[1]), SCAN)
 
 
+def test_the_unlabelled_folder_may_repeat_a_scan_but_not_just_its_name(tmp_path):
+    given = sources(tmp_path, {"a": ORGAN.astype(np.uint8)}, unlabeled=tmp_path / "more")
+    save(given.unlabeled / "a.nii.gz", SCAN + 1)
+    with pytest.raises(InputError, match="would both be case 'a'"):
+        converted(tmp_path, given)
+    save(given.unlabeled / "a.nii.gz", SCAN)
+    assert list(converted(tmp_path, given).cases) == ["a"]
+
+
 def test_a_taken_id_is_refused(tmp_path):
     given = sources(tmp_path, {"a": ORGAN.astype(np.uint8)})
     converted(tmp_path, given)

@@ -64,6 +64,14 @@ def test_a_patch_with_nothing_annotated_gives_no_loss():
     assert loss == 0 and not logits.grad.any()
 
 
+def test_the_loss_stays_exact_on_a_full_size_patch():
+    logits, labels = torch.zeros(1, CLASSES, 128, 128, 128), torch.ones(1, 128, 128, 128, dtype=torch.long)
+    logits[:, 1] = 3
+    assert segmentation_loss(logits, labels, 0.3) == pytest.approx(
+        supervised_loss(logits.double(), labels), abs=1e-3
+    )
+
+
 def test_each_coarser_scale_counts_half():
     logits, labels = example()
     coarse = logits[..., ::2, ::2]
