@@ -17,7 +17,7 @@ import typer
 from monai import metrics
 from scipy import ndimage
 
-from nnseg_ext.data.discovery import find_files
+from nnseg_ext.data.discovery import find_labels
 from nnseg_ext.data.grid import bounding_box
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import Volume
@@ -82,9 +82,9 @@ def main(labels: Path, predictions: Path, names: Path, with_monai: bool = True) 
         {"MONAI": monai} if with_monai else {}
     )
     print("input", *tools, "faster peer / nnseg", sep=" | ")
-    for index, (case, file) in enumerate(find_files(labels).items()):
+    for index, (case, file) in enumerate(find_labels(labels).items()):
         truth = structures.read_labels(file)
-        guess = structures.read_labels(find_files(predictions)[case], on=truth.grid).voxels
+        guess = structures.read_labels(find_labels(predictions)[case], on=truth.grid).voxels
         for title, variant in (
             {case: guess} | (spoiled(guess, structures.ignore) if index == 0 else {})
         ).items():

@@ -3,8 +3,9 @@
 import re
 import shlex
 import warnings
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -20,13 +21,23 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Images = Annotated[
-    Path, Argument(exists=True, help="Folder of scans. Channels are CASE_0000, CASE_0001, ...")
-]
-Labels = Annotated[Path, Option(exists=True, help="Folder of label maps, named like their scans.")]
+Images = Annotated[Path, Argument(exists=True, help="Folder of scans: NIfTI, NRRD, MHA or DICOM series.")]
+_LABELS = Option(exists=True, help="Folder of label maps, mask folders, .seg.nrrd, DICOM-SEG or RTSTRUCT.")
 NamesFile = Annotated[
-    Path, Option(exists=True, dir_okay=False, help='JSON, such as {"liver": 6, "spleen": 1}.')
+    Path | None,
+    Option(
+        exists=True,
+        dir_okay=False,
+        help='JSON or CSV, such as {"liver": 6}. Optional if the labels have names.',
+    ),
 ]
+Cases = Annotated[
+    Path | None,
+    Option(
+        exists=True, dir_okay=False, help="CSV with the column case, and patient, not_annotated or absent."
+    ),
+]
+Renumber = Annotated[bool, Option("--renumber", help="Replace case names by numbers, as is done for DICOM.")]
 Unlabeled = Annotated[Path | None, Option(exists=True, help="Folder of scans without labels.")]
 Sparse = Annotated[
     bool | None,
@@ -70,13 +81,15 @@ def demo(
 @app.command()
 def run(
     images: Images,
-    labels: Labels,
-    names: NamesFile,
+    labels: Annotated[Path, _LABELS],
     out: ModelOut,
+    names: NamesFile = None,
     unlabeled: Unlabeled = None,
     sparse: Sparse = None,
     slices: Slices = None,
     channels: Channels = None,
+    cases: Cases = None,
+    renumber: Renumber = False,
     budget: Budget = None,
     preset: Preset = None,
     overrides: Overrides = None,
@@ -86,35 +99,60 @@ def run(
     from nnseg_ext.planning.settings import load_settings, parse_budget
 
     settings, seconds = load_settings(preset, overrides or ()), parse_budget(budget) if budget else None
-    from nnseg_ext.data.convert import Sources
+    from nnseg_ext.data.sources import Sources
     from nnseg_ext.pipeline import run
 
-    run.run(
-        Sources(images, labels, names, unlabeled, sparse, slices, _listed(channels)),
-        out,
-        settings,
-        seconds,
-        device,
-    )
+    sources = Sources(images, labels, names, unlabeled, sparse, slices, _listed(channels), cases, renumber)
+    run.run(sources, out, settings, seconds, device)
 
 
 @app.command()
 def convert(
     images: Images,
-    labels: Labels,
-    names: NamesFile,
     number: Annotated[int, Option("--id", min=1, max=999, help="The new data set's id.")],
     name: Annotated[str, Option(help="The new data set's name.")],
+    labels: Annotated[Path | None, _LABELS] = None,
+    public: Annotated[
+        str | None,
+        Option("--from", help="IMAGES is the folder of amos, btcv, flare22, msd, totalsegmentator or word."),
+    ] = None,
+    names: NamesFile = None,
     unlabeled: Unlabeled = None,
     sparse: Sparse = None,
     slices: Slices = None,
     channels: Channels = None,
+    cases: Cases = None,
+    renumber: Renumber = False,
+    keep_cases: Annotated[
+        int | None, Option(min=1, help="Hide the labels of all but this many cases.")
+    ] = None,
+    keep_every: Annotated[
+        int | None, Option(min=1, help="Hide all but one axial slice in this many.")
+    ] = None,
 ) -> None:
     """Check scans and labels, and write them as an nnU-Net raw data set."""
+    if (labels is None) == (public is None):
+        raise typer.BadParameter("give either --labels or --from.")
     from nnseg_ext.data import convert
+    from nnseg_ext.data.public import public_sources
+    from nnseg_ext.data.sources import Sources
 
+    sources = Sources(images, labels) if labels else public_sources(public or "", images)
+    given: dict[str, Any] = {
+        "names": names,
+        "unlabeled": unlabeled,
+        "sparse": sparse,
+        "slices": slices,
+        "cases": cases,
+    }
+    given |= {
+        "channels": _listed(channels),
+        "renumber": renumber,
+        "keep_cases": keep_cases,
+        "keep_every": keep_every,
+    }
     convert.convert(
-        convert.Sources(images, labels, names, unlabeled, sparse, slices, _listed(channels)), number, name
+        replace(sources, **{key: value for key, value in given.items() if value is not None}), number, name
     )
 
 
@@ -156,36 +194,42 @@ def train(
 def predict(
     model: ModelIn,
     scans: Annotated[Path, Argument(metavar="INPUT", exists=True, help="A scan, or a folder of scans.")],
-    output: Annotated[Path, Argument(file_okay=False, help="Folder for the label maps.")],
+    output: Annotated[Path, Argument(file_okay=False, help="Folder for the results.")],
     organs: Annotated[str | None, Option(help="Only these structures, such as liver,spleen.")] = None,
     tta: Annotated[bool, Option(help="Average over the mirrorings that the model trained with.")] = True,
     exact: Annotated[bool, Option("--exact", help="Compute in float32.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace results that exist.")] = False,
+    file_format: Annotated[
+        Literal["nifti", "nrrd", "seg.nrrd", "dicom-seg", "rtstruct"],
+        Option("--format", help="Of the results."),
+    ] = "nifti",
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Also write each structure's, as NIfTI.")
+    ] = False,
     device: Device = None,
 ) -> None:
     """Segment scans. Each result is on its scan's grid, with your label values."""
     from nnseg_ext.inference import predict
 
-    predict.predict(model, scans, output, _listed(organs), tta, exact, device, overwrite)
+    predict.predict(
+        model, scans, output, _listed(organs), tta, exact, device, overwrite, file_format, probabilities
+    )
 
 
 @app.command()
 def evaluate(
-    reference: Annotated[Path, Argument(exists=True, help="Folder of reference label maps.")],
-    predictions: Annotated[
-        list[Path], Argument(exists=True, help="One folder of label maps for each method.")
-    ],
+    reference: Annotated[Path, Argument(exists=True, help="Folder of reference labels.")],
+    predictions: Annotated[list[Path], Argument(exists=True, help="One folder of labels for each method.")],
     out: Annotated[Path, Option(file_okay=False, help="Folder for the tables.")],
     names: Annotated[
-        Path | None, Option(exists=True, dir_okay=False, help="Default: named by value.")
+        Path | None,
+        Option(exists=True, dir_okay=False, help="Default: the references' names, or their values."),
     ] = None,
     sparse: Sparse = None,
     slices: Slices = None,
-    cases: Annotated[
-        Path | None, Option(exists=True, dir_okay=False, help="CSV with the columns case and not_annotated.")
-    ] = None,
+    cases: Cases = None,
     images: Annotated[
-        Path | None, Option(exists=True, help="The scans, to draw the worst and median cases.")
+        Path | None, Option(exists=True, help="The scans: for pictures, and for DICOM references.")
     ] = None,
     rank_by: Annotated[
         Literal["dice", "precision", "recall", "nsd", "hd95", "assd"], Option(help="The score that ranks.")
@@ -222,7 +266,7 @@ def atlas(
     output: Annotated[Path, Argument(file_okay=False, help="Folder for one NIfTI file per organ.")],
     scan: Annotated[
         list[Path] | None,
-        Option(exists=True, dir_okay=False, help="Place it on this scan; once per channel."),
+        Option(exists=True, help="Place it on this scan; once per channel."),
     ] = None,
     device: Device = None,
 ) -> None:
@@ -240,8 +284,8 @@ def env() -> None:
         typer.echo(f"export {name}={shlex.quote(value)}")
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     # timm's import warns about torch's own plans, which users can do nothing about.
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.jit")
     with reported():
-        app()
+        app(arguments)

@@ -1,54 +1,37 @@
-"""`cases.csv`: each case's patient, source file and structures that were not annotated."""
+"""A table of cases: each one's patient, and the structures that it lacks."""
 
-import csv
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import pandas as pd
-
-from nnseg_ext.data.files import write_table
-from nnseg_ext.data.names import slug
+from nnseg_ext.data.names import Names
+from nnseg_ext.data.tables import read_table, split_list
 from nnseg_ext.errors import InputError
 
 CASES_TABLE = "cases.csv"
+_COLUMNS = {"case": ("case id",), "patient": ("patient id",), "not_annotated": (), "absent": ()}
 
 
 @dataclass(frozen=True)
 class CaseNote:
-    patient: str
-    not_annotated: list[str]
+    patient: str = ""
+    not_annotated: list[str] = field(default_factory=list)
+    """Structures that may be there, but that nobody drew."""
+    absent: list[str] = field(default_factory=list)
+    """Structures that the patient does not have."""
 
 
-def write_case_table(file: Path, sources: Mapping[str, Path]) -> None:
-    rows = [(case, case, str(source.resolve()), "") for case, source in sources.items()]
-    write_table(file, pd.DataFrame(rows, columns=["case", "patient", "source", "not_annotated"]))
-
-
-def read_case_table(file: Path) -> dict[str, CaseNote]:
-    try:
-        table = pd.read_csv(
-            file,
-            sep=None,
-            engine="python",
-            dtype=str,
-            keep_default_na=False,
-            encoding="utf-8-sig",
-            index_col=False,
-        )
-    except (ValueError, csv.Error) as error:
-        raise InputError(f"{file}: cannot be read ({error}). Save it as CSV UTF-8.") from error
-    table = table.rename(columns=slug).fillna("")
-    if "case" not in table or not {"patient", "not_annotated"} & set(table):
-        raise InputError(f"{file}: its first line must name the columns case, and patient or not_annotated.")
+def read_case_table(file: Path, names: Names) -> dict[str, CaseNote]:
     notes: dict[str, CaseNote] = {}
-    for row in table.to_dict("records"):
-        if case := row["case"].strip():
-            missing = [
-                name for part in re.split("[;,|]", row.get("not_annotated", "")) if (name := part.strip())
-            ]
-            note = CaseNote(row.get("patient", "").strip() or case, missing)
-            if notes.setdefault(case, note) != note:
-                raise InputError(f"{file}: the case {case} has two rows that differ. Keep one.")
+    for row in read_table(file, _COLUMNS):
+        if not row["case"]:
+            raise InputError(f"{file}: the row {list(row.values())} names no case.")
+        try:
+            unknown, absent = (
+                names.select(split_list(row[column])) for column in ("not_annotated", "absent")
+            )
+        except InputError as error:
+            raise InputError(f"{file}: case {row['case']}: {error}") from error
+        note = CaseNote(row["patient"], unknown, absent)
+        if notes.setdefault(row["case"], note) != note or set(unknown) & set(absent):
+            raise InputError(f"{file}: it says two things about the case {row['case']}. Keep one.")
     return notes

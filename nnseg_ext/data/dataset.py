@@ -7,8 +7,10 @@ from os.path import expandvars
 from pathlib import Path
 from typing import Any
 
-from nnseg_ext.data.case_table import CASES_TABLE, read_case_table
+from nnseg_ext.data.case_table import CASES_TABLE, CaseNote, read_case_table
 from nnseg_ext.data.files import digest, read_json, require_version, visible_entries
+from nnseg_ext.data.grid import Grid
+from nnseg_ext.data.labels import read_labels
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import ENDINGS, Volume, read_scan
 from nnseg_ext.errors import InputError
@@ -22,14 +24,22 @@ class Case:
     name: str
     images: list[Path]
     label: Path | None
-    patient: str
+    note: CaseNote
+
+    @property
+    def patient(self) -> str:
+        return self.note.patient or self.name
 
 
 def stored_names(description: dict[str, Any], source: Path | str = "dataset.json") -> Names:
     """The values in the label files of the data set that this `dataset.json` describes."""
+    if regions := [
+        name for name, value in description["labels"].items() if isinstance(value, list) and len(value) > 1
+    ]:
+        raise InputError(
+            f"{source}: {', '.join(regions)}: region labels are not supported. Give each one value."
+        )
     names = Names.parse(description["labels"], source)
-    if "regions_class_order" in description or any(len(values) > 1 for values in names.structures.values()):
-        raise InputError(f"{source}: region labels are not supported. Give each structure one value.")
     if [values[0] for values in names.structures.values()] != list(names.classes.values()):
         raise InputError(f"{source}: nnU-Net needs label values 1, 2, 3, ... Use `nnseg convert` for gaps.")
     return names
@@ -64,12 +74,24 @@ class Dataset:
             raise InputError(
                 f"{case.images[0]}: {len(scan.voxels)} channels, but dataset.json has {expected}."
             )
-        return scan, self.names.read_labels(case.label, on=scan.grid) if case.label else None
+        return scan, self.read_labels(case, scan.grid) if case.label else None
+
+    def read_labels(self, case: Case, grid: Grid | None = None) -> Volume:
+        assert case.label is not None
+        return (
+            read_labels(case.label, self.names, grid, allow_crop=False)
+            .with_note(case.note, self.names, case.label)
+            .volume
+        )
+
+    def not_annotated(self, case: str) -> list[int]:
+        """The classes that nobody drew in a labelled case, and that its background may hide."""
+        return [self.names.classes[name] for name in self.cases[case].note.not_annotated]
 
     def signature(self) -> str:
         """Changes with the cases, their patients, their labels and the size of their scans' files."""
         cases = [
-            (case.name, case.patient, case.label and digest(case.label.read_bytes()))
+            (case.name, case.patient, case.note.not_annotated, case.label and digest(case.label.read_bytes()))
             for case in self.cases.values()
         ]
         sizes = [file.stat().st_size for case in self.cases.values() for file in case.images]
@@ -91,8 +113,9 @@ class Dataset:
         # A scan that was labelled later may still lie among the unlabelled ones.
         for name, images in self._scans_in(UNLABELLED_IMAGES).items():
             files.setdefault(name, (images, None))
-        patients = self._patients()
-        return {name: Case(name, *files[name], patients.get(name) or name) for name in sorted(files)}
+        table = self.folder / CASES_TABLE
+        notes = read_case_table(table, self.names) if table.exists() else {}
+        return {name: Case(name, *files[name], notes.get(name, CaseNote())) for name in sorted(files)}
 
     def _scans_in(self, subfolder: str) -> dict[str, list[Path]]:
         scans = defaultdict(list)
@@ -100,13 +123,3 @@ class Dataset:
             if match := re.fullmatch(rf"(.+)_\d{{4}}{re.escape(self.ending)}", file.name):
                 scans[match[1]].append(file)
         return scans
-
-    def _patients(self) -> dict[str, str]:
-        file = self.folder / CASES_TABLE
-        notes = read_case_table(file) if file.exists() else {}
-        if partial := [case for case, note in notes.items() if note.not_annotated]:
-            raise InputError(
-                f"{file}: {', '.join(partial)} lack whole structures, which training would take for "
-                "background. Move those scans to imagesUnlabeled and clear the column not_annotated."
-            )
-        return {case: note.patient for case, note in notes.items()}

@@ -7,14 +7,9 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nnseg_ext.errors import InputError
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-FORMULA_START = r"^(?=[=+\-@\t\r])"
 
 
 @contextmanager
@@ -57,12 +52,6 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def write_json(path: Path, content: Any) -> None:
     with staged(path) as draft:
         draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-def write_table(path: Path, table: "pd.DataFrame") -> None:
-    """Write CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    with staged(path) as draft:
-        table.replace(FORMULA_START, "'", regex=True).to_csv(draft, index=False)
 
 
 def require_version(found: object, supported: int, source: Path | str) -> None:

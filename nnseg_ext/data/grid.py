@@ -5,17 +5,23 @@ In memory every array is in one orientation, that of nnU-Net's reorienting reade
 order in which one file stores its voxels.
 """
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 from nibabel import orientations
 
+from nnseg_ext.errors import InputError
+
 Box = tuple[slice, ...]
 
 LEFT_RIGHT_AXIS = 2
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+MAX_VOXELS = 2_000_000_000
 # Two grids are the same if no voxel is further off than this share of the smallest voxel edge.
 GRID_TOLERANCE = 0.1
 
@@ -55,6 +61,16 @@ class Grid:
             return tuple(stated.tolist())
         return tuple(lengths.tolist())
 
+    @cached_property
+    def index_affine(self) -> np.ndarray:
+        """From (z, y, x) to RAS millimetres."""
+        upright = self.affine @ orientations.inv_ornt_aff(self._orientation, self.stored_shape[:3])
+        return upright[:, [2, 1, 0, 3]]
+
+    @property
+    def voxel_ml(self) -> float:
+        return abs(float(np.linalg.det(self.affine))) / 1000
+
     def from_stored(self, voxels: np.ndarray) -> np.ndarray:
         """(i, j, k[, channel]) as stored to ([channel,] z, y, x), without a copy."""
         return orientations.apply_orientation(voxels, self._orientation).T
@@ -71,19 +87,43 @@ class Grid:
     def mismatch(self, other: "Grid") -> str | None:
         """Why two grids do not hold the same voxels in the patient, whatever their stored order."""
         if self.shape != other.shape:
-            return f"it has {_dimensions(self.shape)} voxels against {_dimensions(other.shape)}"
+            return f"it has {_dimensions(self)} against {_dimensions(other)}"
         offset = float(np.linalg.norm(self._corners() - other._corners(), axis=1).max())
         if offset > GRID_TOLERANCE * min(self.spacing):
             return f"its voxels lie up to {offset:.1f} mm away"
         return None
 
+    def corner_of(self, part: "Grid") -> tuple[int, ...] | None:
+        """The (z, y, x) of the first voxel of a grid that was cut from this one, or extends it.
+
+        None if its voxels are not this grid's, or if it has this size but lies elsewhere.
+        """
+        indices = nib.affines.apply_affine(np.linalg.inv(self.index_affine), part._corners())
+        corner = np.rint(indices[0])
+        off = np.linalg.norm((indices - corner - part._corner_indices()) * self.spacing, axis=1).max()
+        if off > GRID_TOLERANCE * min(self.spacing) or (part.shape == self.shape and corner.any()):
+            return None
+        return tuple(corner.astype(int).tolist())
+
+    def _corner_indices(self) -> np.ndarray:
+        return np.array(list(product(*((0, length - 1) for length in self.shape))))
+
     def _corners(self) -> np.ndarray:
-        upright = self.affine @ orientations.inv_ornt_aff(self._orientation, self.stored_shape[:3])
-        return nib.affines.apply_affine(upright, list(product(*((0, n - 1) for n in self.shape[::-1]))))
+        return nib.affines.apply_affine(self.index_affine, self._corner_indices())
 
 
-def _dimensions(shape: tuple[int, ...]) -> str:
-    return " x ".join(str(length) for length in shape[::-1])
+def check_shape(file: Path, shape: tuple[int, ...]) -> None:
+    if len(shape) < 3 or min(shape) < 1:
+        raise InputError(f"{file}: its shape is {shape}, and a 3D volume is needed.")
+    if math.prod(shape) > MAX_VOXELS:
+        raise InputError(f"{file}: its shape {shape} is past the limit of {MAX_VOXELS:,} voxels. Crop it.")
+
+
+def _dimensions(grid: Grid) -> str:
+    shape, spacing = (
+        " x ".join(f"{value:.4g}" for value in each[::-1]) for each in (grid.shape, grid.spacing)
+    )
+    return f"{shape} voxels of {spacing} mm"
 
 
 def bounding_box(mask: np.ndarray, margin: int = 0) -> Box | None:

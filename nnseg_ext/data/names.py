@@ -6,7 +6,8 @@ nobody annotated, as nnU-Net's `ignore` label does.
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from nnseg_ext.data.files import read_json
 from nnseg_ext.data.grid import Grid
+from nnseg_ext.data.tables import read_table, split_list
 from nnseg_ext.data.volumes import Volume, read_label_values
 from nnseg_ext.errors import InputError
 
@@ -21,6 +23,10 @@ MAX_STRUCTURES = 250
 MAX_VALUE = 65535
 _UNKNOWN = 255
 SIDES = {"left", "right", "l", "r", "lt", "rt"}
+# FLARE's short forms of the kidneys and adrenal glands.
+SIDED_ABBREVIATIONS = {"lk", "rk", "lag", "rag"}
+_SPECIAL = ("background", "ignore")
+_COLUMNS = {"name": ("structure", "organ"), "value": ("values", "label"), "aliases": ("alias",)}
 
 
 @dataclass(frozen=True)
@@ -29,10 +35,14 @@ class Names:
     """Each structure's values. Results carry the first."""
     background: tuple[int, ...] = (0,)
     unannotated: tuple[int, ...] = ()
+    spellings: dict[str, str] = field(default_factory=dict, compare=False)
+    """From the slug of each name and alias to its structure, `background` or `ignore`."""
 
     @classmethod
     def read(cls, file: Path) -> "Names":
-        """Read `{"liver": 6, ...}`, or the labels of an nnU-Net `dataset.json`."""
+        """Read `{"liver": 6, ...}`, the labels of an nnU-Net `dataset.json`, or a table."""
+        if file.suffix.lower() in (".csv", ".tsv", ".txt"):
+            return cls.parse(_from_table(file), file)
         content = read_json(file)
         if isinstance(content, dict) and isinstance(content.get("labels"), dict):
             content = content["labels"]
@@ -40,16 +50,24 @@ class Names:
 
     @classmethod
     def parse(cls, content: Any, source: Path | str = "names") -> "Names":
+        """By name, its values and aliases. A structure without a value gets the first free one."""
+        if isinstance(content, list) and all(isinstance(name, str) for name in content):
+            content = {name: [] for name in content}
         if not isinstance(content, Mapping):
             raise InputError(f'{source}: expected names and values, such as {{"liver": 1, "spleen": 2}}.')
         entries: dict[str, tuple[int, ...]] = {}
-        slugs: dict[str, str] = {}
+        spellings: dict[str, str] = {}
         owners = {0: "background"}
         for given, value in content.items():
-            name = slug(given) if slug(given) in ("background", "ignore") else given.strip()
-            if not slug(name) or slugs.setdefault(slug(name), given) != given:
+            name = slug(given) if slug(given) in _SPECIAL else given.strip()
+            if not slug(name) or name in entries or slug(name) in spellings:
                 raise InputError(f"{source}: the name '{given}' is empty or too like another. Rename it.")
-            entries[name] = _values(value, f"{source}: '{name}'")
+            entries[name], aliases = _values_and_aliases(name, value, source)
+            for alias in (name, *aliases):
+                if spellings.setdefault(slug(alias), name) != name:
+                    raise InputError(
+                        f"{source}: '{alias}' stands for both '{spellings[slug(alias)]}' and '{name}'."
+                    )
             for number in entries[name]:
                 if owners.setdefault(number, name) != name:
                     raise InputError(
@@ -60,7 +78,25 @@ class Names:
         unannotated = entries.pop("ignore", ())
         if not 1 <= len(entries) <= MAX_STRUCTURES:
             raise InputError(f"{source}: it names {len(entries)} structures; give 1 to {MAX_STRUCTURES}.")
-        return cls(dict(sorted(entries.items(), key=lambda entry: entry[1][0])), background, unannotated)
+        free = (number for number in count(1) if number not in owners)
+        valued = [(name, values or (next(free),)) for name, values in entries.items()]
+        return cls(dict(sorted(valued, key=lambda entry: entry[1][0])), background, unannotated, spellings)
+
+    def knows(self, spelling: str) -> bool:
+        return slug(spelling) in self.spellings
+
+    def structure_for(self, spelling: str) -> str | None:
+        """The structure, or `ignore`, that a file means by this name. None if it is to be left out."""
+        name = self.spellings.get(slug(spelling))
+        return None if name == "background" else name
+
+    def count(self, classes: np.ndarray) -> np.ndarray:
+        """(slice, class) voxels, the ignored ones last."""
+        counts = np.zeros((len(classes), self.ignore + 1), np.int64)
+        for plane, row in zip(classes, counts, strict=True):
+            row[:] = np.bincount(plane[plane > 0], minlength=len(row))
+            row[0] = plane.size - row.sum()
+        return counts
 
     def to_json(self) -> dict[str, list[int]]:
         entries = {"background": self.background, **self.structures, "ignore": self.unannotated}
@@ -76,7 +112,11 @@ class Names:
 
     def sided(self) -> list[str]:
         """The structures whose name says left or right."""
-        return [name for name in self.structures if SIDES.intersection(words(name))]
+        return [
+            name
+            for name in self.structures
+            if SIDES.intersection(words(name)) or slug(name) in SIDED_ABBREVIATIONS
+        ]
 
     def select(self, wanted: Sequence[str]) -> list[str]:
         """The structures that the user typed, whatever their letter case."""
@@ -141,16 +181,30 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
-def _values(given: Any, where: str) -> tuple[int, ...]:
-    texts = [
-        str(value).strip().removesuffix(".0") for value in (given if isinstance(given, list) else [given])
-    ]
-    if not texts or not all(text.isdecimal() and int(text) <= MAX_VALUE for text in texts):
-        raise InputError(
-            f'{where} has the value {given!r}. Write "name": value, with a whole number up to {MAX_VALUE} '
-            "or a list of them."
-        )
-    return tuple(int(text) for text in texts)
+def _from_table(file: Path) -> dict[str, list[str]]:
+    """Rows with one name are one structure."""
+    content: dict[str, list[str]] = {}
+    spelt: dict[str, str] = {}
+    for row in read_table(file, _COLUMNS):
+        name = spelt.setdefault(slug(row["name"]), row["name"])
+        content.setdefault(name, []).extend(split_list(row["value"]) + split_list(row["aliases"]))
+    return content
+
+
+def _values_and_aliases(name: str, given: Any, source: Path | str) -> tuple[tuple[int, ...], list[str]]:
+    values, aliases = [], []
+    for item in given if isinstance(given, list) else [] if given is None else [given]:
+        text = re.sub(r"\.0+$", "", str(item).strip())
+        if text.isdecimal() and int(text) <= MAX_VALUE:
+            values.append(int(text))
+        elif isinstance(item, str) and re.search(r"[^\W\deE]", text) and not name.isdecimal():
+            aliases.append(text)
+        else:
+            raise InputError(
+                f"{source}: '{name}' has the value {item!r}. Write \"name\": value, with a whole number "
+                f"up to {MAX_VALUE}, another name, or a list of those."
+            )
+    return tuple(values), aliases
 
 
 def _census(values: np.ndarray, most: int = 5) -> str:

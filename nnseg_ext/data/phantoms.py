@@ -9,9 +9,9 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
-from nnseg_ext.data.convert import Sources
 from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.names import Names
+from nnseg_ext.data.sources import Sources
 from nnseg_ext.data.volumes import Volume, write_volume
 
 # Name: value, HU, centre and radii in mm towards the right, the front and the head. Later ones lie on top.

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from scipy import ndimage
 
 from nnseg_ext.data.files import read_json
 from nnseg_ext.data.volumes import Volume
@@ -34,7 +33,7 @@ def annotated_slices(classes: np.ndarray, ignore: int) -> np.ndarray:
 
 
 def listed_slices(labels: Volume, listed: SliceList, ignore: int, file: Path) -> np.ndarray:
-    """(z,) true on the slices that the user lists, by their index in the label file."""
+    """(z,) true on the slices that the user lists, by their index in the label map, or else in the scan."""
     depth = labels.grid.shape[0]
     if listed == "all":
         return np.ones(depth, bool)
@@ -48,13 +47,20 @@ def listed_slices(labels: Volume, listed: SliceList, ignore: int, file: Path) ->
     return chosen
 
 
+def keep_every_nth_slice(labels: Volume, every: int, ignore: int) -> None:
+    """Hide the others. The first one kept is half a step in, counted as the file stores them."""
+    kept = [labels.grid.slice_index(index) for index in range(every // 2, len(labels.voxels), every)]
+    labels.voxels[~np.isin(np.arange(len(labels.voxels)), kept)] = ignore
+
+
 def looks_sparse(labels: Volume, ignore: int) -> bool:
     """Whether the drawing stops in a way that anatomy does not: at full width, or after single slices."""
     if labels.voxels.max() == ignore:
         return False
     thickness, *in_plane = labels.grid.spacing
-    areas = np.count_nonzero(labels.voxels, axis=(1, 2)) * np.prod(in_plane)
-    runs = [run for (run,) in ndimage.find_objects(ndimage.label(areas > 0)[0])]
+    areas = np.array([np.count_nonzero(plane) for plane in labels.voxels]) * np.prod(in_plane)
+    edges = np.flatnonzero(np.diff(areas > 0, prepend=False, append=False))
+    runs = list(map(slice, edges[::2], edges[1::2]))
     ends = [run.start for run in runs if run.start > 0] + [
         run.stop - 1 for run in runs if run.stop < len(areas)
     ]

@@ -2,25 +2,26 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import nibabel as nib
 import numpy as np
+from isal import igzip
 
-from nnseg_ext.data.files import staged
-from nnseg_ext.data.grid import Box, Grid, bounding_box
+from nnseg_ext.data.files import staged, visible_entries
+from nnseg_ext.data.formats.dicom_series import Series
+from nnseg_ext.data.grid import LPS_TO_RAS, Box, Grid, bounding_box, check_shape
 from nnseg_ext.errors import InputError
 
 NIFTI_ENDINGS = (".nii.gz", ".nii")
-ENDINGS = (*NIFTI_ENDINGS, ".nrrd", ".mha")
-MAX_VOXELS = 2_000_000_000
-# Fat lies near -100 HU, so even a clipped CT reaches below this. MRI and rescaled CT do not.
-HOUNSFIELD_FLOOR = -50
+ENDINGS = (*NIFTI_ENDINGS, ".seg.nrrd", ".nrrd", ".mha")
+# Air and fat, which even a clipped CT is full of. MRI and offset or rescaled CT have none, padding aside.
+HOUNSFIELD_RANGE, HOUNSFIELD_SHARE = (-1100, -50), 0.01
 
-_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _GEOMETRY_FIELDS = (
     "pixdim",
     "xyzt_units",
@@ -58,53 +59,86 @@ class Volume:
         return bounding_box(np.logical_or.reduce(self.voxels != 0))
 
 
+def ending(file: Path) -> str | None:
+    return next((each for each in ENDINGS if file.name.lower().endswith(each)), None)
+
+
+def stem(file: Path) -> str:
+    known = ending(file) or (".dcm" if file.suffix.lower() == ".dcm" else "")
+    return file.name[: len(file.name) - len(known)]
+
+
+def image_files(source: Path) -> dict[str, Path]:
+    """The image files of one folder, or one file, by name without ending."""
+    found: dict[str, Path] = {}
+    for file in visible_entries(source) if source.is_dir() else [source]:
+        if ending(file) and not file.is_dir() and found.setdefault(stem(file), file) != file:
+            raise InputError(f"{file} and {found[stem(file)].name} have the same name. Remove one.")
+    return found
+
+
 def read_scan(files: Sequence[Path]) -> Volume:
-    """Read a scan from one file per channel, or from one file with channels on its fourth axis."""
-    channels = [_read(file) for file in files]
+    """Read a scan from a file or DICOM folder per channel, or one file with channels on a fourth axis."""
+    channels = [read_volume(file) for file in files]
     for file, channel in zip(files, channels, strict=True):
         if reason := channel.grid.mismatch(channels[0].grid):
             raise InputError(f"{file}: not on the grid of {files[0].name}: {reason}. Register them first.")
         if channel.voxels.dtype.kind == "f" and (bad := np.count_nonzero(~np.isfinite(channel.voxels))):
             raise InputError(f"{file}: {bad} voxels are NaN or infinite. Replace them with real values.")
-    return Volume(np.concatenate([channel.voxels for channel in channels]), channels[0].grid)
+    first, *others = channels
+    return Volume(np.concatenate([channel.voxels for channel in channels]), first.grid) if others else first
 
 
 def read_label_values(file: Path) -> Volume:
     """Read a label map with the values and number type that the file holds."""
-    volume = _read(file)
+    volume = read_volume(file)
     if len(volume.voxels) != 1:
         raise InputError(f"{file}: it holds {len(volume.voxels)} volumes. Save the labels as one 3D map.")
     return Volume(volume.voxels[0], volume.grid)
 
 
 def in_hounsfield_units(scan: Volume) -> list[bool]:
-    return [bool(channel.min() <= HOUNSFIELD_FLOOR) for channel in scan.voxels]
+    sample, (low, high) = scan.voxels[:, ::2, ::3, ::3], HOUNSFIELD_RANGE
+    return [bool(np.mean((channel >= low) & (channel <= high)) >= HOUNSFIELD_SHARE) for channel in sample]
 
 
-def write_volume(file: Path, voxels: np.ndarray, grid: Grid) -> None:
-    """Write (z, y, x) voxels in the order and with the geometry of the file that `grid` came from."""
+def write_volume(file: Path, voxels: np.ndarray, grid: Grid, fields: Mapping[str, str] | None = None) -> None:
+    """Write (z, y, x) voxels in the order and with the geometry of the file that `grid` came from.
+
+    `fields` go into an NRRD header.
+    """
     stored = grid.to_stored(voxels)
     with staged(file) as draft:
-        if _is_nifti(file):
-            affine = grid.affine if grid.header is None else None
-            image = nib.Nifti1Image(
-                stored.reshape(grid.stored_shape), affine, grid.header, dtype=stored.dtype
-            )
-            nib.save(image, draft)
+        if ending(file) in NIFTI_ENDINGS:
+            _write_nifti(draft, stored, grid)
         else:
-            _write_itk(draft, stored, grid)
+            _write_itk(draft, stored, grid, fields or {})
 
 
-def _is_nifti(file: Path) -> bool:
-    return file.name.lower().endswith(NIFTI_ENDINGS)
+def read_fields(file: Path) -> dict[str, str]:
+    """The text fields of an NRRD header."""
+    with _reading(file):
+        reader = _itk_reader(file)
+        return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
 
 
-def _read(file: Path) -> Volume:
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
     try:
-        stored, grid = _read_nifti(file) if _is_nifti(file) else _read_itk(file)
+        yield
     except _READ_ERRORS as error:
         cause = str(error).strip().splitlines()[-1]
         raise InputError(f"{file}: cannot be read ({cause}). Copy or export it again.") from error
+
+
+def read_volume(file: Path) -> Volume:
+    """(channel, z, y, x) from an image file or a folder with a DICOM series."""
+    with _reading(file):
+        if file.is_dir():
+            series = Series.find(file)
+            stored, grid = series.read(), series.grid
+        else:
+            stored, grid = _read_nifti(file) if ending(file) in NIFTI_ENDINGS else _read_itk(file)
     if stored.dtype.kind not in "iuf":
         raise InputError(f"{file}: its voxels are colours or complex numbers. Export plain intensities.")
     if not np.isfinite(grid.affine).all() or np.linalg.matrix_rank(grid.affine[:3, :3]) < 3:
@@ -113,16 +147,9 @@ def _read(file: Path) -> Volume:
     return Volume(grid.from_stored(native.reshape(*stored.shape[:3], -1, order="F")), grid)
 
 
-def _check_shape(file: Path, shape: tuple[int, ...]) -> None:
-    if len(shape) < 3 or min(shape) < 1:
-        raise InputError(f"{file}: its shape is {shape}, and a 3D volume is needed.")
-    if math.prod(shape) > MAX_VOXELS:
-        raise InputError(f"{file}: its shape {shape} is past the limit of {MAX_VOXELS:,} voxels. Crop it.")
-
-
 def _read_nifti(file: Path) -> tuple[np.ndarray, Grid]:
     image = cast(nib.Nifti1Image, nib.load(file, mmap=False))
-    _check_shape(file, image.shape)
+    check_shape(file, image.shape)
     # Only geometry is carried on: the free-text fields can hold a patient's name.
     header = nib.Nifti1Header()
     for name in _GEOMETRY_FIELDS:
@@ -131,27 +158,49 @@ def _read_nifti(file: Path) -> tuple[np.ndarray, Grid]:
     return np.asanyarray(image.dataobj), Grid(np.asarray(image.affine), shape, header)
 
 
-def _read_itk(file: Path) -> tuple[np.ndarray, Grid]:
+def _write_nifti(file: Path, stored: np.ndarray, grid: Grid) -> None:
+    affine = grid.affine if grid.header is None else None
+    image = nib.Nifti1Image(stored.reshape(grid.stored_shape), affine, grid.header, dtype=stored.dtype)
+    if grid.header is None:
+        image.header.set_xyzt_units("mm")
+    if ending(file) == ".nii":
+        nib.save(image, file)
+        return
+    # With zlib, compressing a scan takes several times as long as reading and checking it.
+    with file.open("wb") as raw, igzip.IGzipFile("", "wb", 1, raw, mtime=0) as compressed:
+        image.to_stream(compressed)
+
+
+def _itk_reader(file: Path) -> Any:
     import SimpleITK as sitk  # Slow to load, and NIfTI does not need it.
 
     reader = sitk.ImageFileReader()
     reader.SetFileName(str(file))
     reader.ReadImageInformation()
-    _check_shape(file, reader.GetSize())
-    if reader.GetDimension() != 3 or reader.GetNumberOfComponents() != 1:
-        raise InputError(f"{file}: it holds several volumes. Save one file for each.")
-    axes = np.reshape(reader.GetDirection(), (3, 3)) * reader.GetSpacing()
-    affine = _LPS_TO_RAS @ nib.affines.from_matvec(axes, reader.GetOrigin())
-    return sitk.GetArrayFromImage(reader.Execute()).T, Grid(affine, reader.GetSize())
+    return reader
 
 
-def _write_itk(file: Path, stored: np.ndarray, grid: Grid) -> None:
+def _read_itk(file: Path) -> tuple[np.ndarray, Grid]:
     import SimpleITK as sitk
 
-    axes, origin = nib.affines.to_matvec(_LPS_TO_RAS @ grid.affine)
+    reader = _itk_reader(file)
+    check_shape(file, (*reader.GetSize(), reader.GetNumberOfComponents()))
+    if reader.GetDimension() != 3:
+        raise InputError(f"{file}: it has {reader.GetDimension()} dimensions. Save each 3D volume by itself.")
+    axes = np.reshape(reader.GetDirection(), (3, 3)) * reader.GetSpacing()
+    affine = LPS_TO_RAS @ nib.affines.from_matvec(axes, reader.GetOrigin())
+    return sitk.GetArrayFromImage(reader.Execute()).swapaxes(0, 2), Grid(affine, reader.GetSize())
+
+
+def _write_itk(file: Path, stored: np.ndarray, grid: Grid, fields: Mapping[str, str]) -> None:
+    import SimpleITK as sitk
+
+    axes, origin = nib.affines.to_matvec(LPS_TO_RAS @ grid.affine)
     spacing = np.linalg.norm(axes, axis=0)
     image = sitk.GetImageFromArray(stored.T)
     image.SetSpacing(spacing.tolist())
     image.SetOrigin(origin.tolist())
     image.SetDirection((axes / spacing).ravel().tolist())
+    for key, text in fields.items():
+        image.SetMetaData(key, text)
     sitk.WriteImage(image, str(file), useCompression=True)

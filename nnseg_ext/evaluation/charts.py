@@ -6,12 +6,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from nnseg_ext.data.colours import colour
 from nnseg_ext.evaluation.leaderboard import Leaderboard
 from nnseg_ext.evaluation.ranking import SCHEMES
 from nnseg_ext.evaluation.scores import DISTANCES, Metric
 from nnseg_ext.evaluation.statistics import ALL, case_table
 from nnseg_ext.evaluation.tables import heading, scale
-from nnseg_ext.reports.figures import colour, panels, short
+from nnseg_ext.reports.figures import panels, short
 
 # Below this a density is a shape that the data do not support, so only the cases are drawn.
 MIN_VIOLIN_CASES = 4

@@ -8,10 +8,11 @@ from typing import Any
 
 import pandas as pd
 
-from nnseg_ext.data.files import staged, write_table
+from nnseg_ext.data.files import staged
+from nnseg_ext.data.tables import write_table
 from nnseg_ext.errors import InputError, Problems
 from nnseg_ext.evaluation import tables
-from nnseg_ext.evaluation.examples import find_images, make_examples
+from nnseg_ext.evaluation.examples import make_examples
 from nnseg_ext.evaluation.inputs import References, Run, find_runs
 from nnseg_ext.evaluation.leaderboard import Leaderboard
 from nnseg_ext.evaluation.report import write_report
@@ -42,17 +43,19 @@ def evaluate(
         taken := [name for name in (CASES, REPORT) if (out / name).exists()]
     ):
         raise InputError(f"{out / taken[0]} is not from an earlier evaluation. Choose another --out.")
-    references = References.find(reference, names, sparse, slices, cases)
+    references = References.find(reference, names, sparse, slices, cases, images)
     runs = find_runs(predictions, references)
-    scans = find_images(images, references) if images else None
     allowed = tolerances(references.names, tolerance_mm or {})
 
     board = Leaderboard.of(score_runs(references, runs, allowed), rank_by)
-    examples = make_examples(board, references, runs, scans) if scans else []
-    write_table(out / LEADERBOARD, board.table.reset_index())
-    write_table(out / CASES, board.scores)
-    write_table(out / "structures.csv", board.structures.reset_index())
-    write_table(out / "comparisons.csv", board.comparisons)
+    examples = make_examples(board, references, runs) if images else []
+    files = {
+        LEADERBOARD: board.table.reset_index(),
+        CASES: board.scores,
+        "comparisons.csv": board.comparisons,
+    }
+    for name, frame in (files | {"structures.csv": board.structures.reset_index()}).items():
+        write_table(out / name, list(frame.columns), frame.itertuples(index=False))
     shown = {
         tables.caption(board): tables.overview(board),
         "By structure.": tables.by_structure(board, rank_by),
@@ -73,26 +76,31 @@ def evaluate(
 def score_runs(references: References, runs: Sequence[Run], allowed: Mapping[str, float]) -> pd.DataFrame:
     """One row for each run, case and structure. A worker holds one reference and one prediction."""
     problems = Problems()
+    notices: set[str] = set()
 
     def score(case: str) -> list[dict[str, Any]]:
         rows = []
-        wanted = {
-            name: mm for name, mm in allowed.items() if name not in references.not_annotated.get(case, ())
-        }
         with problems.caught():
-            truth = references.read(case)
+            reference = references.read(case)
+            truth = reference.volume
+            notices.update(f"References: {notice}." for notice in reference.notices)
+            wanted = {name: mm for name, mm in allowed.items() if name not in reference.not_annotated}
             for run in runs:
                 with problems.caught():
-                    guess = (
-                        references.read_prediction(run.files[case], truth.grid) if case in run.files else None
-                    )
+                    guess = None
+                    if case in run.files:
+                        prediction = references.read_prediction(run.files[case], case, truth.grid)
+                        notices.update(f"{run.method}: {notice}." for notice in prediction.notices)
+                        guess = prediction.volume.voxels
                     rows += [
                         {"method": run.method, "case": case, **asdict(each), "seed": run.seed}
                         for each in score_case(truth, guess, references.names, wanted)
                     ]
         return rows
 
-    rows = [row for case in map_cases(score, list(references.files), "Scoring") for row in case]
+    rows = [row for case in map_cases(score, list(references.cases), "Scoring") for row in case]
+    for notice in sorted(notices):
+        log.warning(notice)
     problems.raise_any()
     if not rows:
         raise InputError("Every structure is marked as not annotated in every case.")

@@ -1,11 +1,9 @@
 """Pictures of each method's worst and median case."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from nnseg_ext.data.discovery import find_files, group_channels, match_names
 from nnseg_ext.data.volumes import read_scan
 from nnseg_ext.errors import InputError
 from nnseg_ext.evaluation.inputs import References, Run
@@ -36,19 +34,6 @@ class Example:
     turntable: list[str]
 
 
-def find_images(source: Path, references: References) -> dict[str, Path]:
-    """Each case's scan, or its first channel."""
-    files = find_files(source)
-    if not references.files.keys() <= files.keys():
-        files = {name: channels[0] for name, channels in group_channels(files).items()}
-    partners = match_names(references.files, files)
-    if missing := sorted(references.files.keys() - partners.keys()):
-        raise InputError(
-            f"{source}: no scan is named like {', '.join(missing[:5])}. Add it, or drop --images."
-        )
-    return {case: files[name] for case, name in partners.items()}
-
-
 def outcomes(truth: np.ndarray, guess: np.ndarray, ignore: int, unscored: list[int]) -> np.ndarray:
     """Each voxel's entry in `OUTCOMES`, counted from 1, or 0 where both say background."""
     size = ignore + 1
@@ -68,9 +53,7 @@ def outcomes(truth: np.ndarray, guess: np.ndarray, ignore: int, unscored: list[i
     return np.stack([table[planes] for planes in zip(truth, guess, strict=True)])
 
 
-def make_examples(
-    board: Leaderboard, references: References, runs: list[Run], images: dict[str, Path]
-) -> list[Example]:
+def make_examples(board: Leaderboard, references: References, runs: list[Run]) -> list[Example]:
     table, chosen = case_table(board.cases, ALL, board.metric), []
     for method in board.methods:
         ordered = table[method].dropna().sort_values(ascending=board.metric not in DISTANCES)
@@ -78,18 +61,17 @@ def make_examples(
         if len(ordered):
             picks = {ordered.index[len(ordered) // 2]: "median", ordered.index[0]: "worst"}
             chosen += [(run, case, kind) for case, kind in reversed(picks.items())]
-    return map_cases(lambda pick: _draw(board, references, images, *pick), chosen, "Pictures")
+    return map_cases(lambda pick: _draw(board, references, *pick), chosen, "Pictures")
 
 
-def _draw(
-    board: Leaderboard, references: References, images: dict[str, Path], run: Run, case: str, kind: str
-) -> Example:
-    names, reference, scan = references.names, references.read(case), read_scan([images[case]])
-    if reason := scan.grid.mismatch(reference.grid):
-        raise InputError(f"{images[case]}: not on its reference's grid: {reason}.")
-    truth, file = reference.voxels, run.files.get(case)
-    guess = references.read_prediction(file, reference.grid) if file else np.zeros_like(truth)
-    unscored = [names.classes[name] for name in references.not_annotated.get(case, [])]
+def _draw(board: Leaderboard, references: References, run: Run, case: str, kind: str) -> Example:
+    names, reference, image = references.names, references.read(case), references.cases[case].scan
+    assert image is not None
+    scan, truth, file = read_scan([image]), reference.volume.voxels, run.files.get(case)
+    if reason := scan.grid.mismatch(reference.volume.grid):
+        raise InputError(f"{image}: not on its reference's grid: {reason}.")
+    guess = references.read_prediction(file, case, scan.grid).volume.voxels if file else np.zeros_like(truth)
+    unscored = [names.classes[name] for name in reference.not_annotated]
     shown = outcomes(truth, guess, names.ignore, unscored)
 
     scores = board.cases.xs((run.method, case), level=("method", "case"))

@@ -1,6 +1,7 @@
 """Dice, precision and recall. Selection, validation and `nnseg evaluate` all score through here."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,8 +33,13 @@ class Overlap:
         return part / max(total, 1) if self.reference or self.predicted else math.nan
 
 
-def count_overlaps(reference: np.ndarray, prediction: np.ndarray, ignore: int) -> dict[int, Overlap]:
-    """For each class from 1 to `ignore` - 1, over the voxels that the reference does not ignore."""
+def count_overlaps(
+    reference: np.ndarray, prediction: np.ndarray, ignore: int, not_annotated: Collection[int] = ()
+) -> dict[int, Overlap]:
+    """For each class from 1 to `ignore` - 1, over the voxels that the reference does not ignore.
+
+    A class that the reference did not annotate counts as empty in both, so it has no scores.
+    """
     size = ignore + 1
     confusion = np.zeros((size, size), np.int64)
     if box := bounding_box((reference | prediction) > 0):
@@ -41,6 +47,8 @@ def count_overlaps(reference: np.ndarray, prediction: np.ndarray, ignore: int) -
             pairs = truth.astype(np.intp) * size + guess
             confusion += np.bincount(pairs.ravel(), minlength=size * size).reshape(size, size)
     counted = confusion[:ignore]
+    counted[:, 0] += counted[:, list(not_annotated)].sum(axis=1)
+    counted[:, list(not_annotated)] = 0
     return {
         label: Overlap(int(counted[label, label]), int(counted[label].sum()), int(counted[:, label].sum()))
         for label in range(1, ignore)

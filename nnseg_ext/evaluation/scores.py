@@ -9,6 +9,7 @@ import numpy as np
 
 from nnseg_ext.data.grid import bounding_box
 from nnseg_ext.data.names import Names
+from nnseg_ext.data.tilt import Tilt
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.evaluation.overlap import count_overlaps
 from nnseg_ext.evaluation.surface import SurfaceScores, surface_scores
@@ -52,13 +53,14 @@ def score_case(
     One empty mask, or no file: 0 for every share, and the scan's diagonal for every distance. Both empty:
     nothing applies. A reference with unannotated voxels: no surface or volume scores.
     """
-    grid = reference.grid
-    whole_prediction = np.zeros_like(reference.voxels) if prediction is None else prediction
-    box = bounding_box((reference.voxels | whole_prediction) > 0) or (slice(0, 1),) * 3
-    truth, guess = reference.voxels[box].copy(), whole_prediction[box].copy()
+    tilt = Tilt.of(reference.grid)
+    grid, given = tilt.grid, np.zeros_like(reference.voxels) if prediction is None else prediction
+    truth, guess = (tilt.straighten(classes, fill=0) for classes in (reference.voxels, given))
+    box = bounding_box((truth | guess) > 0) or (slice(0, 1),) * 3
+    truth, guess = truth[box].copy(), guess[box].copy()
     overlaps = count_overlaps(truth, guess, names.ignore)
     complete = truth.max() != names.ignore
-    voxel_ml = math.prod(grid.spacing) / 1000 if complete else math.nan
+    voxel_ml = grid.voxel_ml if complete else math.nan
     diagonal = float(np.linalg.norm(np.multiply(grid.shape, grid.spacing)))
 
     scores = []

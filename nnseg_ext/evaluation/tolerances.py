@@ -8,7 +8,7 @@ DEFAULT_MM = 2.0
 # Those of the FLARE challenges.
 _MM = {
     **dict.fromkeys(("liver", "pancreas", "stomach"), 5.0),
-    **dict.fromkeys(("kidney", "spleen", "esophagus", "oesophagus"), 3.0),
+    **dict.fromkeys(("kidney", "lk", "rk", "spleen", "esophagus", "oesophagus"), 3.0),
     **dict.fromkeys(("aorta", "ivc", "inferiorvenacava", "postcava", "gallbladder", "adrenal"), 2.0),
     "duodenum": 7.0,
 }

@@ -32,6 +32,14 @@ class Claim:
     probability: np.ndarray
 
 
+def spread(claims: Iterable[Claim], shape: tuple[int, ...]) -> np.ndarray:
+    """One structure's probability over the whole scan: 0 outside its claim."""
+    probability = np.zeros(shape, np.float32)
+    for claim in claims:
+        probability[claim.box] = claim.probability
+    return probability
+
+
 def label_scan(logits: torch.Tensor, frame: Frame) -> Labelling:
     """Interpolate (class, z, y, x) logits onto the scan and take the best class.
 

@@ -6,11 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
+from nnseg_ext.data import results
 from nnseg_ext.data.discovery import find_scans
+from nnseg_ext.data.names import slug
+from nnseg_ext.data.tilt import Tilt
 from nnseg_ext.data.volumes import Volume, in_hounsfield_units, read_scan, write_volume
 from nnseg_ext.errors import InputError, Problems
 from nnseg_ext.inference.folder import load_model
+from nnseg_ext.inference.model import Model
 from nnseg_ext.inference.segmenter import Options
+from nnseg_ext.inference.stock import StockModel
 from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.progress import track
 
@@ -26,33 +31,53 @@ def predict(
     exact: bool = False,
     device: str | None = None,
     overwrite: bool = False,
+    file_format: results.Format = "nifti",
+    probabilities: bool = False,
 ) -> list[Path]:
-    """Write `output/<case>.nii.gz` for a scan, or for each in a folder.
+    """Write one result for a scan, or for each in a folder, and `volumes.csv`.
 
     A bad scan does not stop the others: the error comes after they are written.
     """
     loaded = load_model(model, Options(choose_device(device), mirror=tta, exact=exact))
     wanted = loaded.names.select(organs) if organs else list(loaded.names.structures)
     cases = find_scans(scans, channels=len(loaded.hounsfield))
-    targets = {case: output / f"{case}.nii.gz" for case in cases}
-    if output.is_file() or output.resolve() in {files[0].parent.resolve() for files in cases.values()}:
+    targets = {case: output / f"{case}{results.ENDINGS[file_format]}" for case in cases}
+    homes = {(path if path.is_dir() else path.parent).resolve() for paths in cases.values() for path in paths}
+    if output.is_file() or output.resolve() in homes:
         raise InputError(f"{output} is a file, or holds the scans themselves. Choose another output folder.")
     if not overwrite and (taken := [target.name for target in targets.values() if target.exists()]):
         raise InputError(
             f"{output} already has {', '.join(taken[:5])}. Choose another folder, or --overwrite."
         )
 
-    problems = Problems()
+    problems, volumes = Problems(), results.VolumeTable(output)
     for case, files in track(cases.items(), "Predicting", len(cases)):
         with problems.caught():
+            results.check_format(file_format, files[0])
             scan = read_like_training(files, loaded.hounsfield)
-            classes = loaded.segment(scan, wanted)
-            write_volume(targets[case], loaded.names.decode(classes), scan.grid)
-            found = np.unique(classes[classes > 0])
-            missing = [name for name in wanted if loaded.names.classes[name] not in found]
+            classes = _segment(
+                loaded, scan, wanted, output / results.PROBABILITIES / case if probabilities else None
+            )
+            results.write_result(targets[case], file_format, classes, loaded.names, wanted, files[0])
+            found = results.millilitres(classes, loaded.names)
+            volumes.record(case, {name: found[name] for name in wanted})
+            missing = [name for name in wanted if not found[name]]
             log.info(f"{targets[case]}" + (f" (not found: {', '.join(missing)})" if missing else ""))
     problems.raise_any()
     return list(targets.values())
+
+
+def _segment(
+    model: Model | StockModel, scan: Volume, wanted: list[str], probabilities: Path | None
+) -> Volume:
+    tilt = Tilt.of(scan.grid)
+
+    def save(name: str, values: np.ndarray) -> None:
+        assert probabilities is not None
+        write_volume(probabilities / f"{slug(name)}.nii.gz", tilt.restore(values), scan.grid)
+
+    straight = Volume(tilt.straighten(scan.voxels), tilt.grid)
+    return Volume(tilt.restore(model.segment(straight, wanted, save if probabilities else None)), scan.grid)
 
 
 def read_like_training(files: Sequence[Path], hounsfield: Sequence[bool]) -> Volume:

@@ -14,6 +14,7 @@ from nnseg_ext.data.grid import whole
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.errors import InputError
 from nnseg_ext.inference.checkpoints import FINAL, read_checkpoint
+from nnseg_ext.inference.model import Receiver
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.inference.window import SlidingWindow
 from nnseg_ext.networks.build import build_network
@@ -58,7 +59,9 @@ class StockModel:
                 )
             )
 
-    def segment(self, scan: Volume, structures: Sequence[str] | None = None) -> np.ndarray:
+    def segment(
+        self, scan: Volume, structures: Sequence[str] | None = None, receive: Receiver | None = None
+    ) -> np.ndarray:
         grid, voxels, spacing = scan.grid, scan.voxels, list(scan.grid.spacing)
         # The network knows the axis order of the reader that it trained with.
         reoriented = "Reorient" in self.plans.plans["image_reader_writer"]
@@ -70,14 +73,23 @@ class StockModel:
         )
         patches = torch.from_numpy(np.ascontiguousarray(image))
         logits = sum(window.logits(patches, whole(image.shape[1:])).float() for window in self.windows)
-        classes = convert_predicted_logits_to_segmentation_with_correct_shape(
-            logits,
+        result = convert_predicted_logits_to_segmentation_with_correct_shape(
+            logits / len(self.windows),
             self.plans,
             self.configuration,
             self.plans.get_label_manager(self.description),
             properties,
+            return_probabilities=receive is not None,
             num_threads_torch=torch.get_num_threads(),
         )
-        if structures:
-            classes[~np.isin(classes, [self.names.classes[name] for name in structures])] = 0
-        return classes if reoriented else grid.from_stored(classes.T)
+        classes, probabilities = result if receive else (result, None)
+
+        def upright(voxels: np.ndarray) -> np.ndarray:
+            return voxels if reoriented else grid.from_stored(voxels.T)
+
+        wanted = {name: self.names.classes[name] for name in structures or self.names.structures}
+        if receive and probabilities is not None:
+            for name, label in wanted.items():
+                receive(name, upright(probabilities[label]))
+        classes[~np.isin(classes, list(wanted.values()))] = 0
+        return upright(classes)

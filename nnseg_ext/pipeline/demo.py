@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from nnseg_ext.data.colours import colour
 from nnseg_ext.data.files import staged, visible_entries
 from nnseg_ext.data.phantoms import NAMES, Cohort, write_cohort
 from nnseg_ext.data.volumes import read_scan
@@ -16,7 +17,6 @@ from nnseg_ext.inference.predict import predict
 from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.pipeline.run import run
 from nnseg_ext.planning.settings import Settings, load_settings
-from nnseg_ext.reports.figures import colour
 from nnseg_ext.reports.planes import PICTURE_PIXELS, busiest_point, font, three_planes
 
 log = logging.getLogger(__name__)

@@ -8,13 +8,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from nnseg_ext.atlas.atlas import Atlas
+from nnseg_ext.data.colours import colour
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.inference.checkpoints import read_checkpoint
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.pipeline.selection import Selection
 from nnseg_ext.planning.frame import Frame
 from nnseg_ext.planning.plans import LOCATOR
-from nnseg_ext.reports.figures import colour, figure_source, panels, short
+from nnseg_ext.reports.figures import figure_source, panels, short
 from nnseg_ext.reports.page import Table, picture_source, write_page
 from nnseg_ext.reports.planes import busiest_point, three_planes
 from nnseg_ext.training.fold import Fold

@@ -5,11 +5,11 @@ import shutil
 import time
 from pathlib import Path
 
-from nnseg_ext.data.convert import Sources, convert
-from nnseg_ext.data.discovery import find_files
-from nnseg_ext.data.files import digest, read_json, stamp, write_json
+from nnseg_ext.data.convert import convert
+from nnseg_ext.data.files import digest, read_json, stamp, visible_entries, write_json
+from nnseg_ext.data.sources import Sources, gather
 from nnseg_ext.data.workspace import Workspace
-from nnseg_ext.errors import InputError
+from nnseg_ext.errors import InputError, Problems
 from nnseg_ext.inference.folder import check_destination
 from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.pipeline.selection import Selection
@@ -65,15 +65,13 @@ def run(
 
 
 def _describe(sources: Sources, settings: Settings, budget: float | None) -> dict[str, str]:
-    folders = [folder for folder in (sources.images, sources.labels, sources.unlabeled) if folder]
-    files = [[(file.name, stamp(file)) for file in find_files(folder).values()] for folder in folders]
-    slices = read_json(sources.slices) if sources.slices else None
-    options = [sources.sparse, slices, sources.channels, settings.model_dump(), budget]
-    return {
-        "files": digest(files),
-        "names": digest(sources.read_names().to_json()),
-        "options": digest(options),
-    }
+    """Hashes only, as paths can hold patients' names."""
+    names, cases = gather(sources, Problems())  # Conversion reports them, with any others.
+    given = [path for case in cases for path in (*case.images, case.label) if path]
+    files = [[stamp(file) for file in visible_entries(path) or [path] if file.is_file()] for path in given]
+    described = [(case.name, case.slices, vars(case.note)) for case in cases]
+    options = [sources.sparse, sources.keep_every, sources.channels, settings.model_dump(), budget]
+    return {"files": digest([files, described]), "names": digest(vars(names)), "options": digest(options)}
 
 
 def _clear(work: Path, workspace: Workspace) -> None:

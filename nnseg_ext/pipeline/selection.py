@@ -123,18 +123,20 @@ class _Trial:
         dice: dict[Candidate, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         coverage: dict[str, list[float]] = defaultdict(list)
 
-        def record(source: str, classes: np.ndarray, truth: np.ndarray, structures: list[str]) -> None:
+        def record(
+            source: str, classes: np.ndarray, truth: np.ndarray, case: str, structures: list[str]
+        ) -> None:
             for cleaned in (False, True):
                 if cleaned:
                     keep_largest_pieces(classes, [names.classes[name] for name in structures])
-                overlaps = count_overlaps(truth, classes, names.ignore)
+                overlaps = count_overlaps(truth, classes, names.ignore, fold.dataset.not_annotated(case))
                 for name in structures:
                     dice[source, cleaned][name].append(overlaps[names.classes[name]].dice)
 
         for case in track(fold.split.validation, "Choosing stages"):
             scan, truth = self._read(case)
             for source, base in bases.items():
-                record(source, base.label(base.prepare(scan)).classes, truth, list(names.structures))
+                record(source, base.label(base.prepare(scan)).classes, truth, case, list(names.structures))
             if model.experts and planned.experts:
                 prepared = model.base.prepare(scan)
                 labels = [names.classes[organ] for organ in planned.experts]
@@ -142,7 +144,7 @@ class _Trial:
                 claims = list(model.experts.claims(prepared, placements, labels))
                 for organ, label in zip(planned.experts, labels, strict=True):
                     own = [claim for claim in claims if claim.label == label]
-                    record(EXPERT, fuse(Labelling.empty(truth.shape), (), own), truth, [organ])
+                    record(EXPERT, fuse(Labelling.empty(truth.shape), (), own), truth, case, [organ])
                 on_frame = prepared.frame.labels_from_scan(truth, names.ignore)
                 shares = model.experts.atlas.coverage(placements, prepared.frame, on_frame)
                 for organ, label in zip(planned.experts, labels, strict=True):
@@ -155,7 +157,9 @@ class _Trial:
         overlaps = []
         for case in track(fold.split.validation, "Scoring the model"):
             scan, truth = self._read(case)
-            overlaps.append(count_overlaps(truth, model.segment(scan), names.ignore))
+            overlaps.append(
+                count_overlaps(truth, model.segment(scan), names.ignore, fold.dataset.not_annotated(case))
+            )
         return _means(
             {name: [case[label].dice for case in overlaps] for name, label in names.classes.items()}
         )

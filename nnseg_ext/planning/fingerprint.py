@@ -39,8 +39,12 @@ class CaseFacts:
         return np.multiply(self.shape, self.grid.spacing)
 
     @property
+    def sparse(self) -> bool:
+        return self.class_voxels is not None and bool(self.class_voxels[-1])
+
+    @property
     def complete(self) -> bool:
-        return self.class_voxels is not None and not self.class_voxels[-1]
+        return bool(self.case.label) and not self.sparse and not self.case.note.not_annotated
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ def _measure(dataset: Dataset, case: Case, samples: int) -> CaseFacts:
         content,
         in_hounsfield_units(scan),
         annotated,
-        class_voxels=np.sum([np.bincount(plane.ravel(), minlength=ignore + 1) for plane in labels.voxels], 0),
+        class_voxels=dataset.names.count(labels.voxels).sum(axis=0),
         intensities=None if intensities is None else np.array(intensities),
         shapes=measure_shapes(labels, ignore),
     )

@@ -25,7 +25,9 @@ class Cohort:
     """Each case's patient."""
     unlabelled: dict[str, str]
     partial: list[str]
-    """The labelled cases with unannotated voxels."""
+    """The labelled cases with unannotated voxels or structures."""
+    sparse: list[str]
+    """Those of them with unannotated voxels."""
 
     @classmethod
     def of(cls, fingerprint: Fingerprint) -> "Cohort":
@@ -48,6 +50,7 @@ class Cohort:
                 if f.case.name not in copies
             },
             partial=[facts.case.name for facts in fingerprint.labelled if not facts.complete],
+            sparse=[facts.case.name for facts in fingerprint.labelled if facts.sparse],
         )
 
     @property
@@ -85,7 +88,9 @@ class Split:
     validation: list[str]
     unlabelled: list[str]
     partial: list[str]
-    """The training cases with unannotated voxels."""
+    """The training cases with unannotated voxels or structures."""
+    sparse: list[str]
+    """Those of them with unannotated voxels."""
 
     @property
     def pseudo_labelled(self) -> list[str]:
@@ -110,5 +115,5 @@ def read_split(preprocessed: Path, pipeline: Pipeline, fold: FoldName) -> Split:
         train, validation = splits[int(fold)]["train"], splits[int(fold)]["val"]
     held_out = {cohort.labelled[case] for case in validation}
     unlabelled = [case for case, patient in cohort.unlabelled.items() if patient not in held_out]
-    partial = [case for case in train if case in cohort.partial]
-    return Split(train, validation, unlabelled[: pipeline.unlabelled_limit], partial)
+    partial, sparse = ([case for case in train if case in kind] for kind in (cohort.partial, cohort.sparse))
+    return Split(train, validation, unlabelled[: pipeline.unlabelled_limit], partial, sparse)

@@ -14,11 +14,6 @@ from nnseg_ext.reports.page import data_source
 
 WIDTH_INCHES = 11
 MAX_LABEL = 28
-# No grey or brown, which would vanish on a scan.
-_COLOURS = (
-    *("#2f7ed8", "#f5821f", "#2fb344", "#e6303a", "#9a5fe0", "#00b8c8", "#ee4fc0", "#e0c000", "#8cd11e"),
-    *("#1a3fb0", "#ffb37a", "#00805f", "#ff9aa8", "#c9a8ff", "#8fdcff", "#a0156b", "#f5ee8a", "#9ff0c0"),
-)
 _STYLE: dict[Any, Any] = {
     # A name with dollar signs is not a formula.
     "text.parse_math": False,
@@ -34,10 +29,6 @@ _STYLE: dict[Any, Any] = {
     "font.size": 9.5,
     "axes.titlesize": 10.5,
 }
-
-
-def colour(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
 
 
 def short(text: str) -> str:

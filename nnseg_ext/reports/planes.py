@@ -7,7 +7,7 @@ from matplotlib.colors import to_rgb
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
-from nnseg_ext.data.volumes import HOUNSFIELD_FLOOR, Volume
+from nnseg_ext.data.volumes import Volume, in_hounsfield_units
 
 PICTURE_PIXELS = 420
 SOFT_TISSUE_HU = (-160, 240)
@@ -43,7 +43,7 @@ def three_planes(
     """
     image = scan.voxels[0]
     low, high = (
-        SOFT_TISSUE_HU if image.min() <= HOUNSFIELD_FLOOR else np.percentile(image[::2, ::2, ::2], (1, 99))
+        SOFT_TISSUE_HU if in_hounsfield_units(scan)[0] else np.percentile(image[::2, ::2, ::2], (1, 99))
     )
     extent = np.multiply(scan.grid.shape, scan.grid.spacing)
     pictures = []

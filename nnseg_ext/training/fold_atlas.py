@@ -20,10 +20,10 @@ MAX_CASES = 64
 
 
 def atlas_cases(fold: Fold) -> tuple[list[str], list[str]]:
-    """The fully labelled training cases, and the ones that vote with pseudo-labels."""
+    """The training cases that are labelled on every slice, and the ones that vote with pseudo-labels."""
     split = fold.split
-    complete = [case for case in split.train if case not in split.partial][:MAX_CASES]
-    pseudo = split.pseudo_labelled if fold.plans.pipeline.semi_supervised else []
+    complete = [case for case in split.train if case not in split.sparse][:MAX_CASES]
+    pseudo = split.sparse + split.unlabelled if fold.plans.pipeline.semi_supervised else []
     return complete, pseudo[: MAX_CASES - len(complete)]
 
 
@@ -64,6 +64,8 @@ def _build(fold: Fold, device: torch.device) -> Atlas:
     for name, case in track(cases.items(), "Atlas", len(cases)):
         coarse = fold.store(LOCATOR).load(name)
         located = locator.find_organs(Prepared(torch.from_numpy(coarse.image[:]), coarse.frame), labels)
-        examples.append(Example(_organs(case, labels), located, trusted=name in complete))
+        undrawn = fold.dataset.not_annotated(name)
+        voting = {label: organ for label, organ in _organs(case, labels).items() if label not in undrawn}
+        examples.append(Example(voting, located, trusted=name in complete))
     spacing, slack = (fold.plans.configuration(name)["spacing"][0] for name in (ISOTROPIC, LOCATOR))
     return build_atlas(examples, spacing, slack)

@@ -11,6 +11,8 @@ import torch
 from torch import distributed
 
 SMOOTHING = 1e-5
+# A logit whose probability is 0, without the NaN that minus infinity would bring.
+IMPOSSIBLE = -1e4
 
 Logits = torch.Tensor | list[torch.Tensor]
 """(batch, class, ...), or with deep supervision one of those for each scale, finest first."""
@@ -23,6 +25,29 @@ def segmentation_loss(logits: Logits, labels: torch.Tensor, ce_weight: float) ->
     terms = [_one_scale(scale, _thin(labels, scale.shape[2:]), ce_weight) for scale in scales]
     return torch.stack([weight * term for weight, term in zip(weights, terms, strict=True)]).sum() / sum(
         weights
+    )
+
+
+def hide_in_background(logits: Logits, undrawn: torch.Tensor | None) -> Logits:
+    """Count the classes that a patch's case did not annotate as its background, so they get no loss.
+
+    `undrawn` is (batch, class). This is the marginal loss: their probability adds to the background's.
+    """
+    if undrawn is None:
+        return logits
+    if isinstance(logits, list):
+        return [_hide(scale, undrawn) for scale in logits]
+    return _hide(logits, undrawn)
+
+
+def _hide(logits: torch.Tensor, undrawn: torch.Tensor) -> torch.Tensor:
+    structures, hidden = (
+        logits[:, 1:].float(),
+        undrawn[(slice(None), slice(1, None), *[None] * (logits.ndim - 2))],
+    )
+    pooled = torch.cat([logits[:, :1].float(), structures.masked_fill(~hidden, IMPOSSIBLE)], dim=1)
+    return torch.cat(
+        [pooled.logsumexp(dim=1, keepdim=True), structures.masked_fill(hidden, IMPOSSIBLE)], dim=1
     )
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from nnseg_ext.training.losses import Logits, segmentation_loss
+from nnseg_ext.training.losses import Logits, hide_in_background, segmentation_loss
 
 Forward = Callable[[torch.Tensor], Logits]
 
@@ -19,6 +19,11 @@ class Batch:
     """(patch, ...)"""
     labelled: int
     """The first this many patches carry true labels, and the rest pseudo-labels."""
+    undrawn: torch.Tensor | None = None
+    """(patch, class): true where the patch's labels lack a class that may be there."""
+
+    def logits(self, forward: Forward) -> Logits:
+        return hide_in_background(forward(self.images), self.undrawn)
 
 
 class Method(Protocol):
@@ -30,7 +35,7 @@ class Supervised:
     ce_weight: float
 
     def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
-        return segmentation_loss(forward(batch.images), batch.labels, self.ce_weight)
+        return segmentation_loss(batch.logits(forward), batch.labels, self.ce_weight)
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class PseudoLabelled:
     pseudo_weight: float
 
     def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
-        logits = forward(batch.images)
+        logits = batch.logits(forward)
         scales = logits if isinstance(logits, list) else [logits]
         sizes = [batch.labelled, len(batch.images) - batch.labelled]
         labelled, unlabelled = map(list, zip(*(scale.split(sizes) for scale in scales), strict=True))

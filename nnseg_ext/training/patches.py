@@ -1,7 +1,7 @@
 """Batches of patches. Each is a function of the seed and the step, so a resumed run sees the same ones."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,6 +25,7 @@ class Pool:
 
     names: Sequence[str]
     load: Callable[[str], StoredCase]
+    not_annotated: Mapping[str, list[int]] = field(default_factory=dict)
     _cached: dict[str, StoredCase] = field(default_factory=dict)
     _bytes: int = 0
 
@@ -65,19 +66,23 @@ class Patches:
         """This process's part of the batch."""
         true_slots = math.ceil(self.batch_size / 2) if self.pseudo_labelled else self.batch_size
         slots = range(self.rank, self.batch_size, self.processes)
-        patches = []
-        for slot in slots:
+        patches, undrawn = [], np.zeros((len(slots), self.ignore), bool)
+        for row, slot in zip(undrawn, slots, strict=True):
             pool = self.pseudo_labelled if self.pseudo_labelled and slot >= true_slots else self.labelled
-            patches.append(self._draw(pool, np.random.default_rng([self.seed, step, slot])))
+            random = np.random.default_rng([self.seed, step, slot])
+            name = pool.names[int(random.integers(len(pool.names)))]
+            patches.append(self._draw(pool, name, random))
+            row[pool.not_annotated.get(name, [])] = True
         images, labels = map(torch.stack, zip(*patches, strict=True))
         if self.halo:
             labels = labels[(slice(None), *[slice(self.halo, -self.halo)] * 3)]
         if self.focus:
             labels = torch.where(labels == self.ignore, 2, (labels == self.focus.label).to(labels.dtype))
-        return Batch(images, labels, sum(slot < true_slots for slot in slots))
+            undrawn = undrawn[:, [0, self.focus.label]]
+        hidden = torch.from_numpy(undrawn).to(self.device) if undrawn.any() else None
+        return Batch(images, labels, sum(slot < true_slots for slot in slots), hidden)
 
-    def _draw(self, pool: Pool, random: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
-        name = pool.names[int(random.integers(len(pool.names)))]
+    def _draw(self, pool: Pool, name: str, random: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
         case, recipe = pool.case(name), self.recipe
         middle = self._middle(self._voxel(name, case, random), case.frame.shape, random)
         matrix = augment.random_warp(random, len(self.patch)) if recipe.augment else None

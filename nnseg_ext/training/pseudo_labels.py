@@ -68,7 +68,7 @@ class PseudoLabels:
                 log.warning(f"{file} was edited, so it is kept in place of the teacher's.")
                 return
         dataset = self.fold.dataset
-        scan, labels = dataset.read(dataset.cases[case])
+        scan, _ = dataset.read(dataset.cases[case])
         labelling = self._teacher.label(self._teacher.prepare(scan))
         classes = labelling.classes
         compact = [dataset.names.classes[name] for name in self.fold.plans.pipeline.largest_component]
@@ -82,9 +82,7 @@ class PseudoLabels:
             name: 1 - certainty[label] / max(voxels[label], 1)
             for name, label in dataset.names.classes.items()
         }
-        if labels:
-            classes = np.where(labels.voxels == dataset.names.ignore, classes, labels.voxels)
-        write_volume(file, dataset.user_names.decode(classes), scan.grid)
+        write_volume(file, dataset.user_names.decode(self._under_true_labels(classes, case)), scan.grid)
         write_json(
             self._private / f"{case}.json",
             {"teacher": teacher, "written": digest(file.read_bytes()), "doubt": doubt},
@@ -97,12 +95,17 @@ class PseudoLabels:
         record_file = Path(f"{stem}.json")
         if record_file.exists() and read_json(record_file) == source:
             return
-        files = dataset.cases[case]
-        grid = read_scan(files.images[:1]).grid
+        grid = read_scan(dataset.cases[case].images[:1]).grid
         classes = dataset.user_names.read_labels(self.file(case), on=grid).voxels
-        if files.label:
-            # True labels win over an edited file too.
-            labels = dataset.names.read_labels(files.label).voxels
-            classes = np.where(labels == dataset.names.ignore, classes, labels)
-        self.fold.store(configuration).save_other_labels(case, classes, stem)
+        # True labels win over an edited file too.
+        self.fold.store(configuration).save_other_labels(case, self._under_true_labels(classes, case), stem)
         write_json(record_file, source)
+
+    def _under_true_labels(self, classes: np.ndarray, case: str) -> np.ndarray:
+        """Pseudo-labels fill unannotated voxels, and the background with structures that nobody drew."""
+        dataset = self.fold.dataset
+        if dataset.cases[case].label is None:
+            return classes
+        labels = dataset.read_labels(dataset.cases[case]).voxels
+        undrawn = (labels == 0) & np.isin(classes, dataset.not_annotated(case))
+        return np.where((labels == dataset.names.ignore) | undrawn, classes, labels)

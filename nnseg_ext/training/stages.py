@@ -9,7 +9,7 @@ import torch
 from nnseg_ext.atlas.atlas import Atlas
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.errors import InputError
-from nnseg_ext.inference.labelling import Labelling, fuse
+from nnseg_ext.inference.labelling import Labelling, fuse, spread
 from nnseg_ext.inference.model import Experts
 from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.networks import imagenet
@@ -120,9 +120,7 @@ class ExpertTrainer(TaughtTrainer):
     ) -> tuple[np.ndarray, torch.Tensor | None]:
         experts = Experts(self.locator, self.atlas, {self.expert.label: segmenter})
         claims = list(experts.claims(segmenter.prepare(scan), experts.place(scan), [self.expert.label]))
-        organ = torch.zeros(scan.grid.shape)
-        for claim in claims:
-            organ[claim.box] = torch.from_numpy(claim.probability)
+        organ = torch.from_numpy(spread(claims, scan.grid.shape))
         return fuse(Labelling.empty(scan.grid.shape), (), claims), torch.stack(
             [1 - organ, organ]
         ) if soft else None

@@ -123,7 +123,9 @@ class StageTrainer(nnUNetTrainer):
     def patches(self, cases: list[str]) -> Patches:
         configuration = self.configuration_manager
         return Patches(
-            labelled=Pool(cases, self.store.load),
+            labelled=Pool(
+                cases, self.store.load, {case: self.context.dataset.not_annotated(case) for case in cases}
+            ),
             pseudo_labelled=None,
             patch=configuration.patch_size,
             halo=configuration.configuration.get("halo", 0),
@@ -297,7 +299,7 @@ class StageTrainer(nnUNetTrainer):
 
     @torch.no_grad()
     def _validate(self, batch: Batch) -> dict[str, Any]:
-        logits = self._forward(batch.images)
+        logits = batch.logits(self._forward)
         finest = logits[0] if isinstance(logits, list) else logits
         predicted = finest.max(dim=1).indices.to(torch.uint8)
         overlaps = count_overlaps(

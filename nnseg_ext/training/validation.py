@@ -33,9 +33,14 @@ def write_summary(fold: Fold, folder: Path, cases: Sequence[str], labels: Sequen
     scores: dict[int, list[float]] = {label: [] for label in labels}
     for case in cases:
         reference, prediction = dataset.cases[case].label, folder / f"{case}{dataset.ending}"
-        assert reference is not None
-        truth, guess = (dataset.names.read_labels(file).voxels for file in (reference, prediction))
-        overlaps, metrics = count_overlaps(truth, guess, dataset.names.ignore), {}
+        truth, guess = (
+            dataset.read_labels(dataset.cases[case]).voxels,
+            dataset.names.read_labels(prediction).voxels,
+        )
+        overlaps, metrics = (
+            count_overlaps(truth, guess, dataset.names.ignore, dataset.not_annotated(case)),
+            {},
+        )
         for label in labels:
             overlap = overlaps[label]
             scores[label].append(overlap.dice)

@@ -1,15 +1,18 @@
 import json
+import re
 from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
 import pytest
 from nnunetv2.experiment_planning.verify_dataset_integrity import verify_dataset_integrity
+from scipy.spatial import KDTree
 from support import ball, restore_as, save, stored, write_json
 
-from nnseg_ext.data.convert import Sources, convert
+from nnseg_ext.data.convert import convert
 from nnseg_ext.data.dataset import Dataset
 from nnseg_ext.data.names import Names
+from nnseg_ext.data.sources import Sources
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError
 
@@ -124,6 +127,61 @@ def test_a_shifted_label_is_refused_with_the_offset_and_a_rounded_header_is_not(
         converted(tmp_path, given)
     save(given.labels / "a.nii.gz", ORGAN.astype(np.uint8), np.eye(4) + 1e-6 * np.eye(4, k=3))
     assert list(converted(tmp_path, given).cases) == ["a"]
+
+
+def test_a_flipped_label_is_aligned_and_a_cropped_one_placed(tmp_path):
+    organ = ball(SHAPE, (9, 12, 14), 6).astype(np.uint8)
+    given = sources(tmp_path, dict.fromkeys("ab", organ))
+    restore_as(given.labels / "a.nii.gz", given.labels / "a.nii.gz", "LPI")
+    save(given.labels / "b.nii.gz", organ[2:, 4:20, 7:], nib.affines.from_matvec(np.eye(3), [2, 4, 7]))
+    assert all(
+        np.array_equal(stored(case.label), organ) for case in converted(tmp_path, given).cases.values()
+    )
+
+
+def test_skewed_cosines_keep_their_header_and_a_tilt_is_straightened(tmp_path):
+    skewed, tilted = np.eye(4), np.eye(4)
+    skewed[0, 1], tilted[1:3, 1] = 1e-4, (np.cos(np.radians(15)), np.sin(np.radians(15)))
+    organ = ball(SHAPE, (9, 12, 14), 6).astype(np.uint8)
+    for case, affine in {"skewed": skewed, "tilted": tilted}.items():
+        save(tmp_path / f"images/{case}.nii.gz", np.where(organ, 100, -1000).astype(np.int16), affine)
+        save(tmp_path / f"labels/{case}.nii.gz", organ, affine)
+    dataset = converted(tmp_path, sources(tmp_path, {}))
+    assert np.array_equal(nib.load(dataset.cases["skewed"].label).affine, skewed.astype(np.float32))
+
+    labels = nib.load(dataset.cases["tilted"].label)
+    axes = labels.affine[:3, :3]
+    np.testing.assert_allclose(axes.T @ axes, np.diag(np.diag(axes.T @ axes)), atol=1e-6)
+    assert np.array_equal(stored(dataset.cases["tilted"].images[0]) == 100, labels.dataobj)
+    before, after = (
+        nib.affines.apply_affine(a, np.argwhere(v))
+        for a, v in ((tilted, organ), (labels.affine, labels.get_fdata()))
+    )
+    assert len(before) == len(after) and KDTree(before).query(after)[0].max() <= 0.5
+
+
+def test_one_run_gives_the_summary_and_every_kind_of_problem(tmp_path, caplog, capsys):
+    given = sources(
+        tmp_path, dict.fromkeys(["good", "fine", "scaled", "nan", "empty"], ORGAN.astype(np.uint8))
+    )
+    save(given.images / "fine.nii.gz", np.where(np.arange(24) < 3, -3024, SCAN).astype(np.int16))
+    save(given.images / "scaled.nii.gz", ORGAN.astype(np.float32))
+    save(given.images / "nan.nii.gz", np.where(ORGAN, np.nan, -1000))
+    (given.images / "empty.nii.gz").write_bytes(b"")
+    save(given.labels / "stray.nii.gz", ORGAN.astype(np.uint8))
+    with caplog.at_level("INFO", "nnseg_ext"), pytest.raises(InputError) as refusal:
+        converted(tmp_path, given)
+    assert re.findall(r"(\w+)\.nii\.gz: ", str(refusal.value)) == ["empty", "nan", "scaled", "stray"]
+    summary = capsys.readouterr().out
+    assert re.search(r"good +good +24 x 24 x 24 +1 x 1 x 1 +24 of 24", summary)
+    assert re.search(rf"liver +1 +3 +0 +0 +51 +{ORGAN.sum() / 1000:.1f} ", summary)
+
+
+def test_region_labels_are_refused_by_name(tmp_path):
+    labels = {"background": 0, "whole tumour": [1, 2], "core": 2}
+    write_json(tmp_path / "dataset.json", {"channel_names": {}, "labels": labels, "file_ending": ".nii.gz"})
+    with pytest.raises(InputError, match="whole tumour: region labels"):
+        Dataset(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_another_orientation_is_aligned_and_another_grid_refused(tmp_path):
 
     save(tmp_path / "cropped/a.nii.gz", TRUTH[1:])
     save(tmp_path / "moved/a.nii.gz", TRUTH, nib.affines.from_matvec(np.eye(3), [0, 0, 4]))
-    with pytest.raises(InputError, match=r"(?s)cropped.*23 x 26 x 28.*moved.*4\.0 mm away"):
+    with pytest.raises(InputError, match=r"(?s)cropped.*23 x 26 x 28 voxels.*moved.*4\.0 mm away"):
         evaluate(reference.parent, [tmp_path / "cropped", tmp_path / "moved"], tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
 

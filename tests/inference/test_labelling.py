@@ -45,9 +45,9 @@ def test_bowel_keeps_both_pieces_and_a_kidney_loses_its_speck():
     expected = ball(SHAPE, (8, 8, 8), 4) + 2 * (ball(SHAPE, (20, 8, 8), 3) | ball(SHAPE, (20, 20, 20), 4))
     found = expected.astype(np.uint8)
     found[2, 25, 25] = 1
-    base = SimpleNamespace(
-        prepare=lambda scan: scan, label=lambda scan: Labelling(found, np.ones(SHAPE, np.float32))
-    )
+    logits = nn.functional.one_hot(torch.from_numpy(found).long()).movedim(-1, 0)
+    prepared = Prepared(logits, Frame(SHAPE, (1, 1, 1), whole(SHAPE), SHAPE))
+    base = SimpleNamespace(prepare=lambda scan: prepared, logits=lambda prepared: logits)
     model = Model(Names.parse({"kidney": 1, "bowel": 2}), [False], base, largest_component=["kidney"])
     assert np.array_equal(model.segment(volume(np.zeros((1, *SHAPE)))), expected)
     assert np.array_equal(model.segment(volume(np.zeros((1, *SHAPE))), ["bowel"]), expected * (expected == 2))

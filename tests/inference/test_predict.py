@@ -2,7 +2,9 @@ import shutil
 
 import nibabel as nib
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import ndimage
 from support import execute, restore_as, save, stored
 
 from nnseg_ext.data.phantoms import NAMES
@@ -62,11 +64,81 @@ def test_a_moved_model_needs_no_variable_and_gives_the_organs_asked_for(learned,
 
 def test_bad_scans_are_listed_and_the_others_get_results(learned, scan, tmp_path):
     save(tmp_path / "scans/a_scaled.nii.gz", (stored(scan).clip(0, 300) / 300).astype(np.float32))
+    save(tmp_path / "scans/a_offset.nii.gz", np.where(stored(scan) < -1000, -2000, stored(scan) + 1024))
     (tmp_path / "scans/b_empty.nii.gz").touch()
     shutil.copy(scan, tmp_path / "scans/c_good.nii.gz")
-    with pytest.raises(InputError, match=r"(?s)a_scaled.*Hounsfield.*b_empty"):
+    with pytest.raises(InputError, match=r"(?s)a_offset.*Hounsfield.*a_scaled.*Hounsfield.*b_empty"):
         predict(learned, tmp_path / "scans", tmp_path / "out", device="cpu")
-    assert [file.name for file in (tmp_path / "out").iterdir()] == ["c_good.nii.gz"]
+    assert [file.name for file in (tmp_path / "out").glob("*.gz")] == ["c_good.nii.gz"]
+
+
+def test_the_atlas_follows_the_anatomy_and_a_missing_organ_stays_empty(
+    learned, scan, labelled_cohort, tmp_path, caplog
+):
+    voxels, affine, truth = (
+        stored(scan),
+        nib.load(scan).affine,
+        stored(labelled_cohort.test_labels / scan.name),
+    )
+    cut = np.flatnonzero((truth == 3).any(axis=(0, 1)))[-1] + 2
+    variants = {
+        "far": (voxels, nib.affines.from_matvec(np.eye(3), [500, 0, 0]) @ affine),
+        "padded": (np.where(voxels < -900, -3024, voxels), affine),
+        "plain": (voxels, affine),
+        "removed": (np.where(truth == 3, -95, voxels), affine),
+        "short": (voxels[:, :, cut:], affine),
+        "tall": (np.pad(voxels, ((0, 0), (0, 0), (40, 0)), "edge"), affine),
+    }
+    for name, variant in variants.items():
+        save(tmp_path / f"scans/{name}.nii.gz", *variant)
+    with caplog.at_level("INFO", "nnseg_ext"):
+        far, padded, plain, removed, short, tall = map(
+            stored, predict(learned, tmp_path / "scans", tmp_path / "out")
+        )
+    assert np.array_equal(far, plain) and np.array_equal(padded, plain)
+    assert np.mean(tall[:, :, 40:][truth == 3] == 3) > 0.7 and np.mean(removed[truth == 6] == 6) > 0.7
+    assert 3 not in removed and 3 not in short
+    assert sum("kidney_left" in message for message in caplog.messages) == 2
+
+
+def test_a_tilted_scan_is_segmented_in_its_true_geometry(learned, scan, labelled_cohort, tmp_path):
+    image, slant = nib.load(scan), np.eye(4)
+    slant[1, 2:] = np.array([1, -image.shape[2] / 2]) * np.tan(np.radians(15))
+    for name, source in {"scan": scan, "truth": labelled_cohort.test_labels / scan.name}.items():
+        voxels = ndimage.affine_transform(stored(source), slant, order=0, mode="nearest")
+        save(tmp_path / name / "a.nii.gz", voxels, image.affine @ slant)
+    (result,) = predict(learned, tmp_path / "scan", tmp_path / "out", device="cpu")
+    (straight,) = predict(learned, scan, tmp_path / "straight", device="cpu")
+    assert np.array_equal(nib.load(result).affine, nib.load(tmp_path / "scan/a.nii.gz").affine)
+    found, expected = (
+        dice(tmp_path / "truth/a.nii.gz", result),
+        dice(labelled_cohort.test_labels / scan.name, straight),
+    )
+    assert all(
+        found[name] > expected[name] - 0.03 for name in ("liver", "spleen", "kidney_left", "kidney_right")
+    )
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_volumes_and_probabilities_agree_with_the_labels(learned, scan, tmp_path, stock):
+    model = next(work_folder(learned).glob("nnUNet_results/*/*Generalist*")) if stock else learned
+    for case in ("first", "=second"):
+        copy = shutil.copy(scan, tmp_path / f"{case}.nii.gz")
+        (result,) = predict(
+            model, copy, tmp_path / "out", ["liver", "spleen"], device="cpu", probabilities=True
+        )
+    volumes = pd.read_csv(tmp_path / "out/volumes.csv", index_col=["case", "structure"])["volume_ml"]
+    assert len(volumes) == 4
+    for name, value in {"liver": 6, "spleen": 1}.items():
+        mask, probability = (
+            stored(result) == value,
+            stored(tmp_path / f"out/probabilities/=second/{name}.nii.gz"),
+        )
+        assert volumes["'=second", name] == pytest.approx(
+            mask.sum() * np.prod(nib.load(scan).header.get_zooms()) / 1000, abs=0.01
+        )
+        assert 0 <= probability.min() < probability.max() <= 1.0001
+        assert np.sum((probability > 0.5) != mask) < 0.1 * mask.sum()
 
 
 def test_scans_and_labels_are_never_overwritten_by_default(learned, labelled_cohort):

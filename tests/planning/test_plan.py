@@ -12,9 +12,9 @@ from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from support import DATASET, TINY, ModelledHardware, ball, planned, save, write_json
 
-from nnseg_ext.data.convert import Sources
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.phantoms import write_cohort
+from nnseg_ext.data.sources import Sources
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError
 from nnseg_ext.pipeline.train import train

@@ -57,6 +57,20 @@ def test_ignored_voxels_give_no_gradient(method):
     assert torch.equal(logits.grad.abs().sum(dim=1) == 0, labels == IGNORE)
 
 
+def test_a_structure_that_was_not_annotated_may_be_predicted_for_free():
+    logits, labels = example()
+    labels[0][labels[0] == 2] = 0
+    undrawn, swapped = torch.tensor([[False, False, True, False], [False] * 4]), logits.detach().clone()
+    swapped[0] = swapped[0][[2, 1, 0, 3]]
+
+    def loss(values, undrawn):
+        return Supervised(0.3).loss(lambda images: [images], Batch(values, labels, 2, undrawn))
+
+    torch.testing.assert_close(loss(swapped, undrawn), loss(logits, undrawn))
+    assert not torch.isclose(loss(swapped, None), loss(logits, None))
+    torch.testing.assert_close(loss(logits, undrawn & False), loss(logits, None))
+
+
 def test_a_patch_with_nothing_annotated_gives_no_loss():
     logits, labels = example()
     loss = segmentation_loss(logits, torch.full_like(labels, IGNORE), 0.3)

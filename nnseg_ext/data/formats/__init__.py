@@ -1,0 +1,1 @@
+"""DICOM, and the label formats that name their structures."""
