@@ -115,6 +115,10 @@ class Dataset:
             files.setdefault(name, (images, None))
         table = self.folder / CASES_TABLE
         notes = read_case_table(table, self.names) if table.exists() else {}
+        if unknown := sorted(notes.keys() - files.keys()):
+            raise InputError(
+                f"{table}: the data set has no case {', '.join(unknown)}. Mend or remove its row."
+            )
         return {name: Case(name, *files[name], notes.get(name, CaseNote())) for name in sorted(files)}
 
     def _scans_in(self, subfolder: str) -> dict[str, list[Path]]:

@@ -1,5 +1,6 @@
 """Finding scans and labels in a tree of folders, and which label belongs to which scan."""
 
+import logging
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -15,6 +16,8 @@ from nnseg_ext.data.labels import is_dicom
 from nnseg_ext.data.results import PROBABILITIES
 from nnseg_ext.data.volumes import ENDINGS, ending, image_files, stem
 from nnseg_ext.errors import InputError, Problems
+
+log = logging.getLogger(__name__)
 
 Scans = dict[str, list[Path]]
 """By case, a file or a DICOM folder for each channel."""
@@ -33,7 +36,9 @@ def find_images(source: Path) -> dict[str, Path]:
             raise InputError(f"{source}: this is one slice. Give the folder of its series.")
         found = []
     # Labels often lie beside their scans.
-    scans = [path for path in found if not _says_label(path, source)] or found
+    scans = [path for path in found if path.is_dir() or not _says_label(path, source)] or found
+    if skipped := len(found) - len(scans):
+        log.warning(f"{skipped} files among the scans are named like labels, and are not taken for scans.")
     if not scans:
         raise InputError(f"{source}: found no DICOM series, and no file that ends in {', '.join(ENDINGS)}.")
     return _name(scans, source)

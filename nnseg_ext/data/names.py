@@ -5,6 +5,7 @@ nobody annotated, as nnU-Net's `ignore` label does.
 """
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -60,6 +61,8 @@ class Names:
         owners = {0: "background"}
         for given, value in content.items():
             name = slug(given) if slug(given) in _SPECIAL else given.strip()
+            if any(unicodedata.category(character) == "Cc" for character in name):
+                raise InputError(f"{source}: the name {given!r} holds a control character. Retype it.")
             if not slug(name) or name in entries or slug(name) in spellings:
                 raise InputError(f"{source}: the name '{given}' is empty or too like another. Rename it.")
             entries[name], aliases = _values_and_aliases(name, value, source)
@@ -173,7 +176,7 @@ def as_whole_numbers(values: np.ndarray, source: Path | str) -> np.ndarray:
 
 def slug(name: str) -> str:
     """A structure's name as it appears in configuration and file names."""
-    return re.sub(r"[\W_]+", "_", name).strip("_").lower()
+    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFC", name)).strip("_").lower()
 
 
 def words(name: str) -> list[str]:
@@ -185,9 +188,13 @@ def _from_table(file: Path) -> dict[str, list[str]]:
     """Rows with one name are one structure."""
     content: dict[str, list[str]] = {}
     spelt: dict[str, str] = {}
-    for row in read_table(file, _COLUMNS):
-        name = spelt.setdefault(slug(row["name"]), row["name"])
-        content.setdefault(name, []).extend(split_list(row["value"]) + split_list(row["aliases"]))
+    rows = read_table(file, _COLUMNS)
+    for row in rows:
+        name, values = spelt.setdefault(slug(row["name"]), row["name"]), split_list(row["value"])
+        forgotten = not values and not row["aliases"] and any(other["value"] for other in rows)
+        if forgotten or not all(re.fullmatch(r"\d+(\.0+)?", value) for value in values):
+            raise InputError(f"{file}: the value of '{name}' is '{row['value']}'. Give whole numbers.")
+        content.setdefault(name, []).extend(values + split_list(row["aliases"]))
     return content
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -18,7 +19,7 @@ def read_table(file: Path, columns: Mapping[str, Sequence[str]]) -> list[dict[st
     The header is the first row that has the first of these columns and another. Rows above it are titles.
     """
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        text = unicodedata.normalize("NFC", file.read_text(encoding="utf-8-sig"))
         splits = [list(csv.reader(io.StringIO(text), delimiter=d, skipinitialspace=True)) for d in ",;\t"]
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{file}: not CSV in UTF-8 ({error}). Save it as CSV UTF-8.") from error

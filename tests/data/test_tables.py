@@ -23,6 +23,17 @@ def test_names_table_as_spreadsheets_save_it(tmp_path, text):
     assert names == NAMES and names.structure_for("LEBER") == "liver"
 
 
+@pytest.mark.parametrize("value", ["", "#N/A", "about 6"])
+def test_a_value_that_is_no_number_is_not_taken_for_an_alias(tmp_path, value):
+    (tmp_path / "names.csv").write_text(f"name,value\nspleen,2\nliver,{value}\n")
+    with pytest.raises(InputError, match=f"the value of 'liver' is '{value}'"):
+        Names.read(tmp_path / "names.csv")
+
+
+def test_accents_match_however_they_are_composed():
+    assert Names.parse(["c\u00f4lon"]).structure_for("Co\u0302lon") == "c\u00f4lon"
+
+
 def test_cases_table_as_a_spreadsheet_saves_it(tmp_path):
     text = (
         '\ufeffCase ID;Patient;Not annotated;Absent\r\n007;0012;"Liver; INTESTINE";\r\n;;;\r\nb;;;liver\r\n'
