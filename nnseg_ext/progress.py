@@ -30,7 +30,10 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
 def map_cases(work: Callable[[Item], Result], items: Sequence[Item], description: str) -> list[Result]:
     """Threads suffice: decompression and array work release the interpreter lock."""
     with ThreadPoolExecutor(min(MAX_WORKERS, os.cpu_count() or 1)) as pool:
-        return list(track(pool.map(work, items), description, len(items)))
+        try:
+            return list(track(pool.map(work, items), description, len(items)))
+        finally:
+            pool.shutdown(cancel_futures=True)  # Ctrl-C waits for the cases under way, and no others.
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

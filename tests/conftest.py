@@ -1,12 +1,14 @@
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support import TINY, planned
+from support import ON_CPU, TINY, planned
 
 from nnseg_ext.data.phantoms import write_cohort
+from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.pipeline.run import run
 from nnseg_ext.pipeline.train import train
 from nnseg_ext.planning.settings import load_settings
@@ -28,8 +30,15 @@ def tiny(tmp_path_factory, cohort):
     """Fold 0 of the cohort, with every stage trained for a few steps. Tests must not change it."""
     folder = tmp_path_factory.mktemp("tiny")
     fold = planned(folder, cohort.sources, TINY)
-    train(501, folder / "model", device="cpu", workspace=fold.workspace)
+    train(501, folder / "model", engine=ON_CPU, workspace=fold.workspace)
     return fold
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    """A copy of `tiny` that a test may change. Like one on another machine, its files have new times."""
+    shutil.copytree(tiny.workspace.raw.parent, tmp_path / "copy", copy_function=shutil.copy)
+    return replace(tiny, workspace=Workspace.under(tmp_path / "copy"))
 
 
 @pytest.fixture(scope="session")

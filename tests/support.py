@@ -9,11 +9,14 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import torch
+from nnunetv2.run.run_training import get_trainer_from_args
 
 from nnseg_ext.data.convert import convert
 from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.data.workspace import Workspace
+from nnseg_ext.pipeline.jobs import Engine
 from nnseg_ext.planning.hardware import Speed
 from nnseg_ext.planning.plan import plan
 from nnseg_ext.planning.settings import load_settings
@@ -21,6 +24,7 @@ from nnseg_ext.training.fold import Fold
 
 ROOT = Path(__file__).parents[1]
 DATASET = "Dataset501_Phantoms"
+CPU, ON_CPU = torch.device("cpu"), Engine("cpu")
 
 # Networks that take a few steps and learn nothing, for tests of everything around them.
 TINY = [
@@ -30,7 +34,7 @@ TINY = [
     *("locator.width=4", "locator.patch=16,16,16", "locator.spacing=20"),
     *(
         f"{stage}.{key}=2"
-        for stage in ("teacher", "student", "locator", "expert")
+        for stage in ("teacher", "student", "locator", "expert", "refiner")
         for key in ("epochs", "steps_per_epoch")
     ),
 ]
@@ -45,7 +49,7 @@ class ModelledHardware:
     memory_gb: float = 80
     name: str = "a modelled device"
 
-    def speed(self, configuration, channels, classes):
+    def speed(self, configuration, channels, classes, stock=False):
         cost = 5 if len(configuration["patch_size"]) == 2 else 1
         tile = cost * np.prod(configuration["patch_size"]) / self.voxels_per_second
         return Speed(float(tile * configuration["batch_size"]), float(tile / 3))
@@ -58,6 +62,14 @@ def planned(folder, sources, overrides=TINY, preset=None, hardware=None, budget=
     settings = load_settings(preset, overrides)
     plans = plan(501, settings, budget, workspace=workspace, hardware=hardware or ModelledHardware())
     return Fold(workspace, plans, 0)
+
+
+def make_trainer(fold, configuration, name=None):
+    with fold.workspace.activated():
+        name = name or fold.stages[configuration]
+        trainer = get_trainer_from_args(DATASET, configuration, fold.name, name, "nnsegPlans", device=CPU)
+    trainer.quiet = True
+    return trainer
 
 
 def execute(program, *arguments, workspace=None, check=True):

@@ -8,7 +8,7 @@ from support import ROOT
 
 LAYERS = [
     *("errors", "progress", "data", "reports", "evaluation", "networks", "planning", "atlas", "inference"),
-    *("training", "pipeline", "cli"),
+    *("training", "pipeline", "study", "cli"),
 ]
 
 

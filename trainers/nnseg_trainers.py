@@ -1,6 +1,6 @@
 """The trainer names that `nnUNetv2_train -tr` finds through the variable nnUNet_extTrainer."""
 
-from nnseg_ext.training import stages
+from nnseg_ext.training import comparator_trainers, stages, stock, trainer
 
 
 class nnUNetTrainerSwinTeacher(stages.TeacherTrainer):
@@ -11,7 +11,7 @@ class nnUNetTrainerStudent(stages.StudentTrainer):
     """3d_iso: the 3D U-Net, on labels and the teacher's pseudo-labels."""
 
 
-class nnUNetTrainerGeneralist(stages.GeneralistTrainer):
+class nnUNetTrainerGeneralist(trainer.StageTrainer):
     """3d_iso: the same U-Net, on labels only."""
 
 
@@ -21,3 +21,27 @@ class nnUNetTrainerLocator(stages.LocatorTrainer):
 
 class nnUNetTrainerAtlasExpert(stages.ExpertTrainer):
     """expert_ORGAN: the generalist, tuned to one organ."""
+
+
+class nnUNetTrainerRefiner(stages.RefinerTrainer):
+    """3d_refine: the second stage of a coarse-to-fine pair."""
+
+
+class nnUNetTrainerEntropyMin(comparator_trainers.EntropyMinTrainer):
+    """3d_iso: entropy minimisation."""
+
+
+class nnUNetTrainerMeanTeacher(comparator_trainers.MeanTeacherTrainer):
+    """3d_iso: mean teacher."""
+
+
+class nnUNetTrainerCrossPseudo(comparator_trainers.CrossPseudoTrainer):
+    """3d_iso: cross pseudo supervision."""
+
+
+class nnUNetTrainerBidirectional(comparator_trainers.BidirectionalTrainer):
+    """3d_iso: bidirectional teaching."""
+
+
+class nnUNetTrainerStock(stock.StockTrainer):
+    """3d_iso: nnU-Net's own training, for as long as the plans say."""

@@ -4,17 +4,15 @@ An organ's map goes where the locator saw that organ. If the locator missed it, 
 wrong size or in the wrong place, it goes where the other organs say it should be (after Okada et al., 2015).
 """
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 from scipy import ndimage
 
 from nnseg_ext.atlas.organs import Organ, look_up
-from nnseg_ext.data.files import require_version, staged
+from nnseg_ext.data.files import Readable, require_version, staged
 from nnseg_ext.data.grid import Box, bounding_box
 from nnseg_ext.planning.frame import Frame
 
@@ -97,6 +95,8 @@ class Layout:
 class Atlas:
     maps: dict[int, OrganMap]
     layout: Layout
+    intensities: dict[int, np.ndarray] = field(default_factory=dict)
+    """Each organ's mean and deviation, which only the classical method has."""
 
     def place(self, seen: dict[int, Organ]) -> dict[int, Placement]:
         """A centre for each organ that can be placed, from the organs that a label map shows."""
@@ -128,22 +128,27 @@ class Atlas:
         return shares
 
     def save(self, file: Path) -> None:
-        arrays = {str(label): organ.probability for label, organ in self.maps.items()}
-        arrays |= {"offsets": self.layout.offsets, "deviations": self.layout.deviations}
-        organs = {label: (organ.spacing, organ.margin, organ.volume) for label, organ in self.maps.items()}
-        metadata = {"nnseg": json.dumps({"format_version": FORMAT_VERSION, "organs": organs})}
+        arrays = {"format_version": np.array(FORMAT_VERSION), **vars(self.layout)}
+        for label, organ in self.maps.items():
+            arrays[f"probability.{label}"] = organ.probability
+            arrays[f"spacing_margin_volume.{label}"] = np.array([organ.spacing, organ.margin, organ.volume])
+        arrays |= {f"intensities.{label}": values for label, values in self.intensities.items()}
         with staged(file) as draft:
-            draft.write_bytes(safetensors.numpy.save(arrays, metadata))
+            draft.write_bytes(safetensors.numpy.save(arrays))
 
     @classmethod
-    def load(cls, file: Path) -> "Atlas":
-        with safetensors.safe_open(file, "numpy") as stored:
-            metadata = json.loads(stored.metadata()["nnseg"])
-            require_version(metadata["format_version"], FORMAT_VERSION, file)
-            maps = {
-                int(key): OrganMap(stored.get_tensor(key), *rest) for key, rest in metadata["organs"].items()
-            }
-            return cls(maps, Layout(stored.get_tensor("offsets"), stored.get_tensor("deviations")))
+    def load(cls, file: Readable) -> "Atlas":
+        arrays = safetensors.numpy.load(file.read_bytes())
+        require_version(int(arrays["format_version"]), FORMAT_VERSION, str(file))
+        labels = sorted(int(key.split(".")[1]) for key in arrays if key.startswith("probability."))
+        maps = {
+            label: OrganMap(
+                arrays[f"probability.{label}"], *arrays[f"spacing_margin_volume.{label}"].tolist()
+            )
+            for label in labels
+        }
+        intensities = {label: arrays[key] for label in labels if (key := f"intensities.{label}") in arrays}
+        return cls(maps, Layout(arrays["offsets"], arrays["deviations"]), intensities)
 
 
 def _contradicts(expected: Placement | None, centres: dict[int, np.ndarray], label: int) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import ndimage
 
-from nnseg_ext.data.components import largest_piece
+from nnseg_ext.data.components import class_boxes, largest_piece
 from nnseg_ext.data.grid import bounding_box
 from nnseg_ext.planning.frame import Frame
 
@@ -52,8 +52,8 @@ def look_up(values: np.ndarray, coordinates: list[np.ndarray]) -> np.ndarray:
 def find_organs(classes: np.ndarray, frame: Frame, labels: list[int]) -> dict[int, Organ]:
     """The listed classes that are present in a label map on `frame`'s grid."""
     organs = {}
-    for label, box in enumerate(ndimage.find_objects(classes, max(labels)), start=1):
-        if box is not None and label in labels:
+    for label, box in class_boxes(classes).items():
+        if label in labels:
             piece = largest_piece(classes[box] == label)
             tight = bounding_box(piece) or box
             first = [outer.start + inner.start for outer, inner in zip(box, tight, strict=True)]

@@ -59,12 +59,28 @@ Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Fix one setting; repeatable.")
 ]
 Device = Annotated[str | None, Option(help="cuda, mps or cpu. Default: the best one present.")]
-ModelIn = Annotated[Path, Argument(exists=True, file_okay=False, help="A model folder, ours or nnU-Net's.")]
+ModelIn = Annotated[
+    Path, Argument(exists=True, help="A model folder, ours or nnU-Net's, or an exported file.")
+]
+Workers = Annotated[int | None, Option(min=1, help="Jobs to run at once here. Default: one for each GPU.")]
+Slurm = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KEY=VALUE", help="Run on Slurm, with this sbatch option, such as partition=gpu; repeatable."
+    ),
+]
 ModelOut = Annotated[Path, Option(file_okay=False, help="The model folder to write.")]
 
 
 def _listed(text: str | None) -> list[str] | None:
     return [item.strip() for item in text.split(",") if item.strip()] if text else None
+
+
+def _sbatch_options(entries: list[str] | None) -> dict[str, str] | None:
+    matches = [re.fullmatch(r"-{0,2}(\w[\w-]*)=(.+)", entry) for entry in entries or ()]
+    if not all(matches):
+        raise typer.BadParameter("write each like partition=gpu.", param_hint="--slurm")
+    return {match[1]: match[2] for match in matches if match} or None
 
 
 @app.command()
@@ -178,16 +194,70 @@ def plan(
 def train(
     dataset: Dataset,
     out: ModelOut,
-    fold: Annotated[str, Option(help="A fold's number, or all.")] = "0",
+    fold: Annotated[str, Option(help="A fold's number, several for an ensemble (0,1,2), or all.")] = "0",
+    workers: Workers = None,
+    slurm: Slurm = None,
     device: Device = None,
 ) -> None:
     """Train every planned stage and write the model. The same command continues an interrupted run."""
-    if fold != "all" and not fold.isdecimal():
-        raise typer.BadParameter("give a fold's number, or all.", param_hint="--fold")
+    folds, options = _listed(fold) or [""], _sbatch_options(slurm)
+    if folds != ["all"] and not all(name.isdecimal() for name in folds):
+        raise typer.BadParameter("give fold numbers, such as 0 or 0,1,2, or all.", param_hint="--fold")
     name = Workspace.from_environment().dataset_name(dataset)
-    from nnseg_ext.pipeline import train
+    from nnseg_ext.pipeline import jobs, train
 
-    train.train(name, out, fold if fold == "all" else int(fold), device)
+    train.train(
+        name, out, [int(n) if n.isdecimal() else n for n in folds], jobs.Engine(device, workers, options)
+    )
+
+
+@app.command()
+def study(
+    file: Annotated[Path, Argument(exists=True, dir_okay=False, help="The study, as TOML.")],
+    out: Annotated[Path, Option(file_okay=False, help="Folder for models, predictions and the report.")],
+    dataset: Annotated[str | None, Option(help="The data set's id or folder name.")] = None,
+    budget: Annotated[str | None, Option(help="Training time for each run, such as 2h.")] = None,
+    seeds: Annotated[str | None, Option(help="Such as 1,2,3.")] = None,
+    labels: Annotated[str | None, Option(help="Numbers of labelled patients, such as 6,13,all.")] = None,
+    folds: Annotated[
+        str | None, Option(help="Cross-validate with this many folds, such as 2 or 2,4.")
+    ] = None,
+    test_images: Annotated[
+        Path | None, Option(exists=True, help="Scans to test on, in place of folds.")
+    ] = None,
+    test_labels: Annotated[Path | None, Option(exists=True, help="Their labels.")] = None,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the runs and their expected time.")] = False,
+    workers: Workers = None,
+    slurm: Slurm = None,
+    device: Device = None,
+) -> None:
+    """Run methods x label counts x seeds x folds, and rank them. Options replace the file's entries."""
+    from nnseg_ext.study.spec import read_spec
+
+    given: dict[str, Any] = {"dataset": dataset, "budget": budget, "set": overrides}
+    given |= {"seeds": _listed(seeds), "labels": _listed(labels), "folds": _listed(folds)}
+    given |= {"test_images": test_images, "test_labels": test_labels}
+    spec, options = (
+        read_spec(file, {key: value for key, value in given.items() if value}),
+        _sbatch_options(slurm),
+    )
+    from nnseg_ext.pipeline.jobs import Engine
+    from nnseg_ext.study import study
+
+    study.study(spec, out, Engine(device, workers, options), dry_run)
+
+
+@app.command()
+def export(
+    model: Annotated[Path, Argument(exists=True, help="A model from `nnseg train` or `nnseg run`.")],
+    out: Annotated[Path, Argument(help="The file to write, such as liver.nnseg; with --stock, a folder.")],
+    stock: Annotated[bool, Option("--stock", help="The student alone, for plain nnU-Net.")] = False,
+) -> None:
+    """Write a model as one file to share. It holds no scan, case name or path."""
+    from nnseg_ext.inference import export
+
+    export.export(model, out, stock)
 
 
 @app.command()
@@ -197,8 +267,10 @@ def predict(
     output: Annotated[Path, Argument(file_okay=False, help="Folder for the results.")],
     organs: Annotated[str | None, Option(help="Only these structures, such as liver,spleen.")] = None,
     tta: Annotated[bool, Option(help="Average over the mirrorings that the model trained with.")] = True,
-    exact: Annotated[bool, Option("--exact", help="Compute in float32.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace results that exist.")] = False,
+    exact: Annotated[bool, Option("--exact", help="Compute in float32, and skip no tile.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace results that exist, finished ones too.")
+    ] = False,
     file_format: Annotated[
         Literal["nifti", "nrrd", "seg.nrrd", "dicom-seg", "rtstruct"],
         Option("--format", help="Of the results."),

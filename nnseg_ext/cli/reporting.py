@@ -25,8 +25,11 @@ def reported() -> Iterator[None]:
     log.setLevel(logging.INFO)
     try:
         yield
-    except (InputError, OSError) as error:
-        console.print(f"Error: {error}", style="red", soft_wrap=True)
+    except (InputError, OSError, MemoryError) as error:
+        cause = (
+            "Memory ran out. Free some, and repeat the command." if isinstance(error, MemoryError) else error
+        )
+        console.print(f"Error: {cause}", style="red", soft_wrap=True)
         raise SystemExit(1) from error
     finally:
         log.removeHandler(handler)

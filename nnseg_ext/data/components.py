@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from scipy import ndimage
 
-from nnseg_ext.data.grid import bounding_box
+from nnseg_ext.data.grid import Box, bounding_box, inside
 
 
 def largest_piece(mask: np.ndarray) -> np.ndarray:
@@ -13,13 +13,21 @@ def largest_piece(mask: np.ndarray) -> np.ndarray:
     return mask if count < 2 else pieces == 1 + np.bincount(pieces[mask])[1:].argmax()
 
 
+def class_boxes(classes: np.ndarray) -> dict[int, Box]:
+    """The box around each class that is present."""
+    if (outer := bounding_box(classes)) is None:
+        return {}
+    return {
+        label: inside(box, outer)
+        for label, box in enumerate(ndimage.find_objects(classes[outer], int(classes[outer].max())), start=1)
+        if box is not None
+    }
+
+
 def keep_largest_pieces(classes: np.ndarray, labels: Iterable[int]) -> None:
     """Turn all but the largest piece of each listed class into background, in place."""
-    foreground = bounding_box(classes > 0)
-    if foreground is None:
-        return
-    classes = classes[foreground]
-    for label in labels:
-        mask = classes == label
-        if box := bounding_box(mask):
-            classes[box][mask[box] & ~largest_piece(mask[box])] = 0
+    listed = set(labels)
+    for label, box in class_boxes(classes).items() if listed else ():
+        if label in listed:
+            mask = classes[box] == label
+            classes[box][mask & ~largest_piece(mask)] = 0

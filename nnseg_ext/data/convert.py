@@ -2,16 +2,20 @@
 
 import logging
 import re
+import shutil
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from nnseg_ext.data import dataset
 from nnseg_ext.data.case_table import CASES_TABLE
-from nnseg_ext.data.files import staged, write_json
+from nnseg_ext.data.files import RECORDS, remembered, stamps, write_json
 from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.labels import Labels, read_labels
+from nnseg_ext.data.locks import LOCK, locked
 from nnseg_ext.data.names import Names, slug
 from nnseg_ext.data.sources import SourceCase, Sources, gather
 from nnseg_ext.data.sparse import annotated_slices, keep_every_nth_slice, mark_unannotated
@@ -28,38 +32,58 @@ log = logging.getLogger(__name__)
 ENDING = ".nii.gz"
 
 
-def convert(sources: Sources, number: int, name: str, workspace: Workspace | None = None) -> Path:
-    """Check every case and write `Dataset<number>_<name>`. On any problem nothing is written."""
+def convert(
+    sources: Sources, number: int, name: str, workspace: Workspace | None = None, update: bool = False
+) -> Path:
+    """Check every case and write `Dataset<number>_<name>`. On any problem nothing is written.
+
+    A call that was cut off goes on with the cases that it had not reached. With `update`, the data set of an
+    earlier call is replaced.
+    """
     workspace = workspace or Workspace.from_environment()
     if not 1 <= number <= 999 or not re.fullmatch(r"[A-Za-z0-9][\w-]*", name):
         raise InputError("The id must be from 1 to 999, and the name only letters, digits, _ and -.")
-    if taken := workspace.datasets_with_id(number):
+    if (taken := workspace.datasets_with_id(number)) and not update:
         raise InputError(
             f"The id {number} is taken by {taken[0]}, in or beside {workspace.raw}. Choose another."
         )
     problems = Problems()
     names, cases = gather(sources, problems)
     folder = workspace.raw / f"Dataset{number:03d}_{name}"
+    draft = folder.with_name(f".unfinished.{folder.name}")
 
-    with staged(folder) as draft:
+    with locked(draft):
 
         def write(case: SourceCase) -> Converted | None:
+            files = stamps([*case.images, *filter(None, [case.label])])
+            source = [files, case.slices, vars(case.note), vars(names), sources.sparse, sources.keep_every]
             with problems.caught():
-                return _write_case(case, names, sources, draft)
+                converted = remembered(
+                    draft / RECORDS / case.name, source, partial(_write_case, case, names, sources, draft)
+                )
+                return replace(converted, source=case)
             return None
 
         written = [case for case in map_cases(write, cases, "Converting") if case]
-        if written:
-            print_summary(written, names)
-            channels = _channel_names(written, sources.channels, problems)
-        problems.raise_any()
         voxels = sum(
             (case.counts.sum(axis=0) for case in written if case.counts is not None),
             np.zeros(names.ignore + 1),
         )
-        if not voxels[1:-1].any():
-            raise InputError(f"{sources.labels}: none of the named structures is drawn in any file.")
+        if written:
+            print_summary(written, names)
+            channels = _channel_names(written, sources.channels, problems)
+        if not problems.messages and not voxels[1:-1].any():
+            problems.add(f"{sources.labels}: none of the named structures is drawn in any file.")
+        if problems.messages:
+            shutil.rmtree(draft)
+        problems.raise_any()
+        _remove_other_files(draft, written)
         _write_description(draft, written, names, channels, has_ignored=bool(voxels[-1]))
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+    # A data set may be passed on, and holds nothing but plain files.
+    shutil.rmtree(folder / RECORDS)
+    (folder / LOCK).unlink(missing_ok=True)
 
     if absent := [structure for structure, index in names.classes.items() if not voxels[index]]:
         log.warning(f"Never drawn, so the model cannot learn them: {', '.join(absent)}")
@@ -93,7 +117,29 @@ def _write_case(case: SourceCase, names: Names, sources: Sources, folder: Path) 
     for index, channel in enumerate(scan.voxels):
         compact = channel.astype(np.float32) if channel.itemsize > 4 else channel
         write_volume(images / f"{case.name}_{index:04d}{ENDING}", tilt.straighten(compact), tilt.grid)
-    return Converted(case, tilt.grid, tuple(in_hounsfield_units(scan)), notices, counts, not_annotated)
+    # Its record is kept, and paths can hold patients' names.
+    return Converted(
+        replace(case, images=[], label=None),
+        tilt.grid,
+        tuple(in_hounsfield_units(scan)),
+        notices,
+        counts,
+        not_annotated,
+    )
+
+
+def _remove_other_files(folder: Path, written: list[Converted]) -> None:
+    """Those of a call that was cut off, for cases that have since gone or changed their kind."""
+    kept = {Path(RECORDS, case.source.name) for case in written}
+    for case in written:
+        images = dataset.UNLABELLED_IMAGES if case.counts is None else dataset.LABELLED_IMAGES
+        kept |= {
+            Path(images, f"{case.source.name}_{index:04d}{ENDING}") for index in range(len(case.hounsfield))
+        }
+        kept |= set() if case.counts is None else {Path(dataset.LABELS, f"{case.source.name}{ENDING}")}
+    for file in folder.glob("*/*"):
+        if file.relative_to(folder) not in kept:
+            file.unlink()
 
 
 def _annotation(case: SourceCase, source: Path, names: Names, sources: Sources, grid: Grid) -> Labels:

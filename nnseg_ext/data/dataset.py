@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from os.path import expandvars
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,14 @@ def user_names(description: dict[str, Any]) -> Names:
     )
 
 
+def _tail(file: Path) -> tuple[int, str]:
+    """A scan's size and its last bytes, where gzip keeps a checksum of it all."""
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        stream.seek(max(size - 2**16, 0))
+        return size, digest(stream.read())
+
+
 class Dataset:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -89,13 +98,26 @@ class Dataset:
         return [self.names.classes[name] for name in self.cases[case].note.not_annotated]
 
     def signature(self) -> str:
-        """Changes with the cases, their patients, their labels and the size of their scans' files."""
+        """Changes with the structures, cases and patients that plans are made for, but not with labels."""
         cases = [
-            (case.name, case.patient, case.note.not_annotated, case.label and digest(case.label.read_bytes()))
+            (case.name, case.patient, bool(case.label), case.note.not_annotated)
             for case in self.cases.values()
         ]
-        sizes = [file.stat().st_size for case in self.cases.values() for file in case.images]
-        return digest([self.description, cases, sizes])
+        return digest([self.description, cases])
+
+    @cached_property
+    def case_signatures(self) -> dict[str, str]:
+        """Each changes with its case's content, and survives a copy to another machine."""
+        return {
+            name: digest(
+                [
+                    [_tail(file) for file in case.images],
+                    case.label and digest(case.label.read_bytes()),
+                    vars(case.note),
+                ]
+            )
+            for name, case in self.cases.items()
+        }
 
     def _find_cases(self) -> dict[str, Case]:
         files: dict[str, tuple[list[Path], Path | None]] = {}

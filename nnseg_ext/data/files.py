@@ -1,29 +1,71 @@
 """Files that appear whole or not at all."""
 
+import errno
 import hashlib
 import json
-import os
+import pickle
+import secrets
 import shutil
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from nnseg_ext.errors import InputError
+from nnseg_ext.errors import DiskFullError, InputError
+
+DRAFT, RECORDS = ".partial", ".records"
+FULL_BYTES = 2**20
+
+Result = TypeVar("Result")
+Readable = Path | zipfile.Path
 
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Yield a path to write a file or a new folder to. It becomes `target` on success."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".partial{os.getpid()}.{target.name}")
+    draft = target.with_name(f"{DRAFT}{secrets.token_hex(4)}.{target.name}")
     try:
         yield draft
         draft.replace(target)
+    except (OSError, RuntimeError) as error:
+        # torch, ITK and blosc2 each report a full disk in words of their own.
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        if full or shutil.disk_usage(target.parent).free < FULL_BYTES:
+            raise DiskFullError(
+                f"{target}: the disk is full. Free some space, and repeat the command."
+            ) from error
+        raise
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        _remove(draft)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed process left. Only for the holder of the folder's lock."""
+    for draft in folder.glob(f"{DRAFT}*"):
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def remembered(file: Path, source: Any, compute: Callable[[], Result]) -> Result:
+    """What `compute` gave before for the same `source`, so that a command which was cut off can go on."""
+    key = digest(source)
+    if file.exists():
+        with file.open("rb") as stream:
+            if stream.read(len(key)) == key.encode():
+                return pickle.load(stream)
+        # `compute` may replace files that the record vouches for.
+        file.unlink(missing_ok=True)
+    result = compute()
+    with staged(file) as draft:
+        draft.write_bytes(key.encode() + pickle.dumps(result))
+    return result
 
 
 def visible_entries(folder: Path) -> list[Path]:
@@ -31,7 +73,7 @@ def visible_entries(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!.]*"))
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Readable) -> Any:
     try:
         return json.loads(path.read_bytes(), object_pairs_hook=_unique_keys)
     except OSError as error:
@@ -72,3 +114,8 @@ def stamp(path: Path) -> str:
     """Changes whenever the file is written again, and costs no read."""
     status = path.stat()
     return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def stamps(paths: Iterable[Path]) -> list[str]:
+    """Of each file, or of the files in each folder."""
+    return [stamp(file) for path in paths for file in visible_entries(path) or [path] if file.is_file()]

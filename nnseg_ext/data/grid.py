@@ -145,3 +145,14 @@ def whole(shape: tuple[int, ...]) -> Box:
 def relative(box: Box, outer: Box) -> Box:
     """`box` as an index into an array that covers `outer`."""
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
+
+
+def inside(box: Box, outer: Box) -> Box:
+    """The way back from `relative`."""
+    return tuple(slice(a.start + b.start, a.stop + b.start) for a, b in zip(box, outer, strict=True))
+
+
+def grown(box: Box, margin: int, shape: tuple[int, ...]) -> Box:
+    return tuple(
+        slice(max(s.start - margin, 0), min(s.stop + margin, n)) for s, n in zip(box, shape, strict=True)
+    )

@@ -158,7 +158,12 @@ class Names:
     def decode(self, classes: np.ndarray) -> np.ndarray:
         """Classes as the user's values."""
         values = [0, *(group[0] for group in self.structures.values())]
-        return np.array(values, np.min_scalar_type(max(values)))[classes]
+        table = np.array(values, np.min_scalar_type(max(values)))
+        decoded = np.zeros(classes.shape, table.dtype)
+        for plane, target in zip(classes, decoded, strict=True):
+            if plane.any():
+                target[...] = table.take(plane)
+        return decoded
 
 
 def as_whole_numbers(values: np.ndarray, source: Path | str) -> np.ndarray:

@@ -1,12 +1,15 @@
 """Writing predictions in the format that the user's tools take."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from nnseg_ext.data.colours import class_rgb
 from nnseg_ext.data.files import staged, write_json
 from nnseg_ext.data.formats import rtstruct, slicer
 from nnseg_ext.data.formats.dicom_series import Series
+from nnseg_ext.data.locks import locked
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.tables import read_table, write_table
 from nnseg_ext.data.volumes import Volume, write_volume
@@ -69,16 +72,25 @@ def millilitres(classes: Volume, names: Names) -> dict[str, float]:
     return {name: float(counts[label] * classes.grid.voxel_ml) for name, label in names.classes.items()}
 
 
-class VolumeTable:
-    """`volumes.csv`. It keeps the rows of cases that an earlier call wrote to the same folder."""
+@contextmanager
+def volume_table(folder: Path) -> Iterator[dict[str, dict[str, float]]]:
+    """Millilitres by case and structure, for `volumes.csv`. Other cases' rows stay."""
+    file, volumes = folder / VOLUMES, dict[str, dict[str, float]]()
 
-    def __init__(self, folder: Path) -> None:
-        self.file = folder / VOLUMES
-        self.cases: dict[str, dict[str, object]] = {}
-        for row in read_table(self.file, dict.fromkeys(_VOLUME_COLUMNS, ())) if self.file.exists() else ():
-            self.cases.setdefault(row["case"], {})[row["structure"]] = row["volume_ml"]
+    def earlier() -> list[dict[str, str]]:
+        return read_table(file, dict.fromkeys(_VOLUME_COLUMNS, ())) if file.exists() else []
 
-    def record(self, case: str, volumes: dict[str, float]) -> None:
-        self.cases[case] = {name: round(ml, 3) for name, ml in volumes.items()}
-        rows = ((case, name, ml) for case, own in sorted(self.cases.items()) for name, ml in own.items())
-        write_table(self.file, _VOLUME_COLUMNS, rows)
+    earlier()  # Another table of this name is refused before any work.
+    try:
+        yield volumes
+    finally:
+        if volumes:
+            # Jobs that each predict one scan may share the folder.
+            with locked(folder, wait=True):
+                rows: list[tuple[Any, ...]] = [
+                    tuple(row.values()) for row in earlier() if row["case"] not in volumes
+                ]
+                rows += [
+                    (case, name, round(ml, 3)) for case, own in volumes.items() for name, ml in own.items()
+                ]
+                write_table(file, _VOLUME_COLUMNS, sorted(rows, key=lambda row: row[0]))

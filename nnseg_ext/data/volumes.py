@@ -10,11 +10,11 @@ from typing import Any, cast
 
 import nibabel as nib
 import numpy as np
-from isal import igzip
+from isal import igzip, isal_zlib
 
 from nnseg_ext.data.files import staged, visible_entries
 from nnseg_ext.data.formats.dicom_series import Series
-from nnseg_ext.data.grid import LPS_TO_RAS, Box, Grid, bounding_box, check_shape
+from nnseg_ext.data.grid import LPS_TO_RAS, Box, Grid, bounding_box, check_shape, whole
 from nnseg_ext.errors import InputError
 
 NIFTI_ENDINGS = (".nii.gz", ".nii")
@@ -37,12 +37,13 @@ _GEOMETRY_FIELDS = (
     "qoffset_y",
     "qoffset_z",
 )
-_READ_ERRORS = (
+_READ_ERRORS: tuple[Any, ...] = (
     OSError,
     EOFError,
     ValueError,
     RuntimeError,
     zlib.error,
+    isal_zlib.error,
     nib.filebasedimages.ImageFileError,
     nib.spatialimages.HeaderDataError,
 )
@@ -56,6 +57,9 @@ class Volume:
 
     def nonzero_box(self) -> Box | None:
         """What nnU-Net crops a scan to."""
+        # Nearly every CT reaches all six faces, which takes no pass over its voxels to see.
+        if all(self.voxels[(*[slice(None)] * axis, end)].any() for axis in (1, 2, 3) for end in (0, -1)):
+            return whole(self.voxels.shape[1:])
         return bounding_box(np.logical_or.reduce(self.voxels != 0))
 
 
@@ -155,7 +159,11 @@ def _read_nifti(file: Path) -> tuple[np.ndarray, Grid]:
     for name in _GEOMETRY_FIELDS:
         header[name] = image.header[name]
     shape = image.shape if math.prod(image.shape[3:]) == 1 else image.shape[:3]
-    return np.asanyarray(image.dataobj), Grid(np.asarray(image.affine), shape, header)
+    with igzip.open(file) if ending(file) == ".nii.gz" else file.open("rb") as stream:
+        voxels = np.asanyarray(
+            image.from_file_map(image.make_file_map({"image": stream}), mmap=False).dataobj
+        )
+    return voxels, Grid(np.asarray(image.affine), shape, header)
 
 
 def _write_nifti(file: Path, stored: np.ndarray, grid: Grid) -> None:

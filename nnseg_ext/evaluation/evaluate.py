@@ -1,7 +1,7 @@
 """`nnseg evaluate`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from nnseg_ext.data.files import staged
 from nnseg_ext.data.tables import write_table
 from nnseg_ext.errors import InputError, Problems
 from nnseg_ext.evaluation import tables
-from nnseg_ext.evaluation.examples import make_examples
+from nnseg_ext.evaluation.examples import Example, make_examples
 from nnseg_ext.evaluation.inputs import References, Run, find_runs
 from nnseg_ext.evaluation.leaderboard import Leaderboard
 from nnseg_ext.evaluation.report import write_report
@@ -37,6 +37,7 @@ def evaluate(
     images: Path | None = None,
     rank_by: Metric = "dice",
     tolerance_mm: Mapping[str, float] | None = None,
+    report: Callable[[Path, Leaderboard, Mapping[str, float], list[Example]], None] = write_report,
 ) -> Leaderboard:
     """Score each folder of predictions against the references, and write tables and a report to `out`."""
     if not (out / LEADERBOARD).exists() and (
@@ -63,10 +64,10 @@ def evaluate(
     for ending, convert in ((".md", tables.to_markdown), (".tex", tables.to_latex)):
         with staged(out / f"leaderboard{ending}") as draft:
             draft.write_text("\n".join(convert(table, caption) for caption, table in shown.items()), "utf-8")
-    write_report(out / REPORT, board, allowed, examples)
 
     for title, table in shown.items():
         print_table(title, table.header, ([cell.text for cell in row] for row in table.rows))
+    report(out / REPORT, board, allowed, examples)
     for caution in board.cautions():
         log.warning(caution)
     log.info(f"The report is {out / REPORT}")

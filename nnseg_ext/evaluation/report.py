@@ -17,13 +17,19 @@ MAX_LISTED_FAILURES = 200
 
 
 def write_report(
-    file: Path, board: Leaderboard, tolerances: Mapping[str, float], examples: list[Example]
+    file: Path,
+    board: Leaderboard,
+    tolerances: Mapping[str, float],
+    examples: list[Example],
+    template: str = "evaluation.html",
+    **more: object,
 ) -> None:
+    """`template` may extend the usual one, and show `more`."""
     compared = len(board.methods) > 1
     failures = board.scores[board.scores["status"].isin(["missed", "false positive"])]
     write_page(
         file,
-        "evaluation.html",
+        template,
         board=board,
         metric=METRICS[board.metric],
         caption=tables.caption(board),
@@ -51,6 +57,7 @@ def write_report(
         legend=OUTCOMES,
         tolerances=tolerances,
         resamples=RESAMPLES,
+        **more,
     )
 
 

@@ -10,30 +10,36 @@ from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.names import slug
 from nnseg_ext.data.volumes import write_volume
 from nnseg_ext.errors import InputError
-from nnseg_ext.inference.folder import load_model
-from nnseg_ext.inference.model import Model
+from nnseg_ext.inference.folder import open_model
+from nnseg_ext.inference.model import Experts
 from nnseg_ext.inference.predict import read_like_training
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.planning.frame import Frame
+from nnseg_ext.planning.plans import LOCATOR
 
 
 def write_atlas(
     model: Path, output: Path, scan: list[Path] | None = None, device: str | None = None
 ) -> list[Path]:
     """Write each organ's probabilities: in their usual places, or placed on a scan and on its grid."""
-    loaded = load_model(model, Options(choose_device(device)))
-    if not isinstance(loaded, Model) or loaded.experts is None or not loaded.experts.atlas.maps:
-        raise InputError(f"{model} has no atlas.")
     if output.is_file() or visible_entries(output):
         raise InputError(f"{output} is not empty. Choose another folder.")
-    atlas = loaded.experts.atlas
-    volume = read_like_training(scan, loaded.hounsfield) if scan else None
-    placements = loaded.experts.place(volume) if volume else {}
+    with open_model(model) as stored:
+        trained, atlas = stored.trained, stored.trained.atlas
+        if atlas is None or not atlas.maps:
+            raise InputError(f"{model} has no atlas.")
+        volume, placements = None, {}
+        if scan:
+            if LOCATOR not in trained.configurations:
+                raise InputError(f"{model} has no locator to place its atlas. Leave out --scan.")
+            volume = read_like_training(scan, trained.plans.pipeline.hounsfield)
+            locator = trained.segmenter(LOCATOR, Options(choose_device(device), mirror=False))
+            placements = Experts(locator, atlas, {}).locate(volume).placements
     anchor = max(atlas.maps, key=lambda label: atlas.maps[label].volume)
 
     written = []
-    for name, label in loaded.names.classes.items():
+    for name, label in trained.names.classes.items():
         if label not in (placements if volume else atlas.maps):
             continue
         organ = atlas.maps[label]

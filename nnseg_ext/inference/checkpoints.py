@@ -1,5 +1,6 @@
 """Reading nnU-Net checkpoints."""
 
+import os
 import pickle
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nnseg_ext.data.files import staged
 from nnseg_ext.errors import InputError
 
 FINAL, BEST, LATEST = "checkpoint_final.pth", "checkpoint_best.pth", "checkpoint_latest.pth"
@@ -18,6 +20,14 @@ _NUMPY_GLOBALS: list[Any] = [
     *(type(np.dtype(kind)) for kind in ("f2", "f4", "f8", "i4", "i8")),
     np.dtype,
 ]
+
+
+def write_checkpoint(file: Path, content: dict[str, Any]) -> None:
+    with staged(file) as draft, draft.open("wb") as stream:
+        torch.save(content, stream)
+        # A node that loses power must not find the new name on a file that never reached the disk.
+        stream.flush()
+        os.fsync(stream.fileno())
 
 
 def read_checkpoint(file: Path) -> dict[str, Any]:

@@ -1,48 +1,105 @@
-"""The model folder that `nnseg train` writes, and that needs nothing else to predict."""
+"""The model that `nnseg train` writes. It needs nothing else to predict, as a folder or as an archive."""
 
-from collections.abc import Callable
+import itertools
+import logging
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from pydantic import ValidationError
 from safetensors import SafetensorError
 
 from nnseg_ext.atlas.atlas import Atlas
-from nnseg_ext.data.files import read_json, require_version, staged, visible_entries, write_json
+from nnseg_ext.data.files import (
+    Readable,
+    digest,
+    read_json,
+    require_version,
+    staged,
+    stamp,
+    visible_entries,
+    write_json,
+)
 from nnseg_ext.data.names import Names
 from nnseg_ext.errors import InputError
-from nnseg_ext.inference.model import Composition, Experts, Model
-from nnseg_ext.inference.segmenter import Options, Segmenter, Weights
-from nnseg_ext.inference.stock import StockModel, finished_folds
-from nnseg_ext.planning.plans import LOCATOR, Plans, expert_configuration
+from nnseg_ext.inference.checkpoints import FINAL
+from nnseg_ext.inference.model import Composition, Experts, Model, Predictor
+from nnseg_ext.inference.segmenter import Options, Segmenter
+from nnseg_ext.networks.build import Weights
+from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, REFINER, Plans, expert_configuration
+from nnseg_ext.planning.preprocessing import Preprocessor
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-MANIFEST, PLANS, ATLAS = "model.json", "plans.json", "atlas.safetensors"
+MANIFEST, PLANS, DESCRIPTION = "model.json", "plans.json", "dataset.json"
+ATLAS, CARD = "atlas.safetensors", "model_card.md"
+# Weights hardly shrink, so an archive that unpacks to this many times its size is no model.
+MAX_EXPANSION = 20
 
-WeightSource = Callable[[str], Weights]
-"""From a configuration's name to its trained weights."""
+
+@dataclass(frozen=True)
+class Trained:
+    """All that a model is made of."""
+
+    plans: Plans
+    names: Names
+    parts: Composition
+    weights: Callable[[str], Sequence[Weights]]
+    """From a configuration's name to the weights of each fold."""
+    atlas: Atlas | None
+
+    @property
+    def configurations(self) -> list[str]:
+        """The generalist is kept even where it lost, for `nnseg export --stock`."""
+        if self.plans.pipeline.method == "classical":
+            return []
+        guided = [LOCATOR, *map(expert_configuration, self.parts.experts)] if self.atlas else []
+        return list(dict.fromkeys([self.parts.base, ISOTROPIC, *guided]))
+
+    def segmenter(self, configuration: str, options: Options) -> Segmenter:
+        return Segmenter.planned(self.plans, configuration, self.weights(configuration), options)
+
+    def predictor(self, options: Options) -> Predictor:
+        if self.configurations or self.atlas is None:
+            return self.model(options)
+        from nnseg_ext.inference.classical import ClassicalModel  # Loads parts of SciPy that are slow to.
+
+        preprocessor = Preprocessor(self.plans.configuration(ISOTROPIC), self.plans.intensities)
+        hounsfield = self.plans.pipeline.hounsfield
+        return ClassicalModel(self.names, hounsfield, preprocessor, self.atlas, self.parts.largest_component)
+
+    def model(self, options: Options) -> Model:
+        parts, experts = self.parts, None
+        if self.atlas is not None:
+            networks = {
+                self.names.classes[organ]: self.segmenter(expert_configuration(organ), options)
+                for organ in parts.experts
+            }
+            experts = Experts(
+                self.segmenter(LOCATOR, Options(options.device, False, options.exact)), self.atlas, networks
+            )
+        return Model(
+            self.names,
+            self.plans.pipeline.hounsfield,
+            self.segmenter(parts.base, options),
+            experts,
+            parts.largest_component,
+            skips=parts.skips and not options.exact,
+            first_stage=self.segmenter(ISOTROPIC, options) if parts.base == REFINER else None,
+        )
 
 
-def assemble(
-    plans: Plans,
-    names: Names,
-    parts: Composition,
-    weights: WeightSource,
-    atlas: Atlas | None,
-    options: Options,
-) -> Model:
-    def segmenter(configuration: str) -> Segmenter:
-        return Segmenter(plans, configuration, weights(configuration), options)
-
-    experts = None
-    if atlas is not None:
-        networks = {names.classes[organ]: segmenter(expert_configuration(organ)) for organ in parts.experts}
-        experts = Experts(segmenter(LOCATOR), atlas, networks)
-    return Model(names, plans.pipeline.hounsfield, segmenter(parts.base), experts, parts.largest_component)
+def weights_name(configuration: str, fold: object) -> str:
+    return f"weights/{configuration}.fold_{fold}.safetensors"
 
 
 def check_destination(folder: Path, origin: str | None) -> None:
-    """A model may go into a new or empty folder, or over the result of the same training."""
+    """A model may go into a new or empty folder, or follow an earlier result of the same training."""
     if folder.is_file():
         raise InputError(f"{folder} is a file. Choose another --out.")
     manifest = folder / MANIFEST
@@ -51,53 +108,96 @@ def check_destination(folder: Path, origin: str | None) -> None:
 
 
 def save_model(
-    folder: Path,
-    plans: Plans,
-    names: Names,
-    parts: Composition,
-    weights: WeightSource,
-    atlas: Atlas | None,
-    origin: str,
-    report: dict[str, Any],
+    folder: Path, trained: Trained, facts: dict[str, Any], description: dict[str, Any], card: str
 ) -> None:
-    """The manifest claims the folder first and gets its composition last, so a cut-off save can be redone."""
-    manifest = {"format_version": FORMAT_VERSION, "origin": origin, "names": names.to_json()}
-    write_json(folder / MANIFEST, manifest)
-    for name in (parts.base, *([LOCATOR] if atlas else []), *map(expert_configuration, parts.experts)):
-        # nnU-Net's networks hold some layers under two names, and safetensors refuses shared memory.
-        tensors = {key: value.clone().contiguous() for key, value in weights(name).items()}
-        with staged(folder / "weights" / f"{name}.safetensors") as draft:
-            draft.write_bytes(safetensors.torch.save(tensors))
-    if atlas:
-        atlas.save(folder / ATLAS)
-    shareable = plans.pipeline.model_copy(
-        update={"teacher_weights": Path(plans.pipeline.teacher_weights).name}
-    )
-    write_json(folder / PLANS, plans.content | {"nnseg": shareable.model_dump()})
-    write_json(folder / MANIFEST, manifest | {"composition": parts.model_dump(), "report": report})
+    """`facts` has the `origin`, the `folds` and the `runs` of the training, and its `report`.
+
+    The manifest claims the folder first and gets its composition last, so a cut-off save can be redone.
+    """
+    check_destination(folder, facts["origin"])
+    earlier = read_json(folder / MANIFEST) if (folder / MANIFEST).is_file() else {}
+    parts = trained.parts.model_dump()
+    if "composition" in earlier and (earlier["runs"], earlier["composition"]) != (facts["runs"], parts):
+        names = (Path(f"{folder.resolve()}.outdated{number}") for number in itertools.count(1))
+        kept = folder.resolve().rename(next(name for name in names if not name.exists()))
+        log.warning(f"The model from before that change is now {kept}")
+        earlier = {}
+
+    manifest = {"format_version": FORMAT_VERSION, "names": trained.names.to_json(), **facts}
+    if not earlier:
+        write_json(folder / MANIFEST, manifest)
+    for name in trained.configurations:
+        for fold, weights in zip(facts["folds"], trained.weights(name), strict=True):
+            # nnU-Net's networks hold some layers under two names, and safetensors refuses shared memory.
+            tensors = {key: value.clone().contiguous() for key, value in weights.items()}
+            with staged(folder / weights_name(name, fold)) as draft:
+                draft.write_bytes(safetensors.torch.save(tensors))
+    if trained.atlas:
+        trained.atlas.save(folder / ATLAS)
+    write_json(folder / PLANS, trained.plans.shareable())
+    # A data set's description can also list its files, or its authors' notes.
+    shared = ("channel_names", "labels", "file_ending", "numTraining", "nnseg")
+    write_json(folder / DESCRIPTION, {key: description[key] for key in shared if key in description})
+    with staged(folder / CARD) as draft:
+        draft.write_text(card, encoding="utf-8")
+    write_json(folder / MANIFEST, manifest | {"composition": parts})
 
 
-def load_model(folder: Path, options: Options) -> Model | StockModel:
-    """Open a folder from `nnseg train`, or one from `nnUNetv2_train`."""
-    if not (folder / MANIFEST).is_file():
-        if finished_folds(folder):
-            return StockModel(folder, options)
-        raise InputError(f"{folder} is no model: it has neither {MANIFEST} nor a finished nnU-Net fold.")
-    manifest = read_json(folder / MANIFEST)
-    require_version(manifest.get("format_version"), FORMAT_VERSION, folder / MANIFEST)
-    if "composition" not in manifest:
-        raise InputError(f"{folder} was not written to its end. Repeat the command that made it.")
-    plans = Plans.parse(read_json(folder / PLANS), folder / PLANS)
+@dataclass(frozen=True)
+class Stored:
+    root: Readable
+    manifest: dict[str, Any]
+    trained: Trained
+
+
+@contextmanager
+def open_model(source: Path) -> Iterator[Stored]:
+    """An archive is read where it lies, so nothing in it is ever written to a disk."""
     try:
-        return assemble(
-            plans,
-            Names.parse(manifest["names"]),
-            Composition.model_validate(manifest["composition"]),
-            lambda name: safetensors.torch.load_file(folder / "weights" / f"{name}.safetensors"),
-            Atlas.load(folder / ATLAS) if plans.pipeline.experts else None,
-            options,
-        )
-    except (OSError, SafetensorError) as error:
+        if source.is_dir():
+            yield _read(source, source)
+            return
+        with zipfile.ZipFile(source) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_EXPANSION * source.stat().st_size:
+                raise InputError(f"{source} is no model: it unpacks to over {MAX_EXPANSION} times its size.")
+            yield _read(zipfile.Path(archive), source)
+    except (FileNotFoundError, SafetensorError, zipfile.BadZipFile, KeyError, ValidationError) as error:
         raise InputError(
-            f"{folder}: a file is missing or damaged ({error}). Copy the folder again."
+            f"{source}: a file is missing or damaged ({error}). Copy the model again."
         ) from error
+
+
+def _read(root: Readable, source: Path) -> Stored:
+    if not (root / MANIFEST).is_file():
+        raise InputError(f"{source} is no model from `nnseg train` or `nnseg export`: it has no {MANIFEST}.")
+    manifest = read_json(root / MANIFEST)
+    require_version(manifest.get("format_version"), FORMAT_VERSION, source)
+    if "composition" not in manifest:
+        raise InputError(f"{source} was not written to its end. Repeat the command that made it.")
+    plans = Plans.parse(read_json(root / PLANS), source)
+
+    def weights(name: str) -> list[Weights]:
+        return [
+            safetensors.torch.load((root / weights_name(name, fold)).read_bytes())
+            for fold in manifest["folds"]
+        ]
+
+    atlas = (
+        Atlas.load(root / ATLAS) if plans.pipeline.experts or plans.pipeline.method == "classical" else None
+    )
+    parts = Composition.model_validate(manifest["composition"])
+    return Stored(root, manifest, Trained(plans, Names.parse(manifest["names"]), parts, weights, atlas))
+
+
+def load_model(source: Path, options: Options) -> tuple[Predictor, str]:
+    """Open a model of ours or a folder from `nnUNetv2_train`. Also gives a hash that tells it from others."""
+    # Numbered folds or, without any, the fold `all`.
+    folds = sorted(source.glob(f"fold_[0-9]*/{FINAL}")) or sorted(source.glob(f"fold_all/{FINAL}"))
+    if folds:
+        from nnseg_ext.inference.stock import StockModel  # Loads nnU-Net's readers, which is slow.
+
+        return StockModel(source, folds, options), digest(list(map(stamp, folds)))
+    if source.is_dir() and not (source / MANIFEST).is_file():
+        raise InputError(f"{source} is no model: it has neither {MANIFEST} nor a finished nnU-Net fold.")
+    with open_model(source) as stored:
+        return stored.trained.predictor(options), digest(stored.manifest)

@@ -1,22 +1,47 @@
 """A trained model: a base network, and the experts that replace it on their organs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
+import torch
 
 from nnseg_ext.atlas.atlas import Atlas, Placement
-from nnseg_ext.data.components import keep_largest_pieces
-from nnseg_ext.data.grid import whole
+from nnseg_ext.atlas.organs import find_organs
+from nnseg_ext.data.components import class_boxes, keep_largest_pieces
+from nnseg_ext.data.grid import Box, bounding_box, grown, whole
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.inference.labelling import Claim, Labelling, fuse, label_scan, spread
-from nnseg_ext.inference.segmenter import Segmenter
+from nnseg_ext.inference.refining import refine
+from nnseg_ext.inference.segmenter import Segmenter, on_device_or_host
+from nnseg_ext.planning.frame import Frame
 from nnseg_ext.planning.preprocessing import Prepared
+from nnseg_ext.planning.resampling import CPU
 from nnseg_ext.planning.settings import Strict
+
+# The base network looks this many of the locator's voxels beyond what that saw.
+SKIP_MARGIN = 4
 
 Receiver = Callable[[str, np.ndarray], None]
 """Takes a structure's name and its probabilities on the scan's grid, one structure at a time."""
+
+
+class Predictor(Protocol):
+    @property
+    def names(self) -> Names: ...
+
+    @property
+    def hounsfield(self) -> list[bool]:
+        """For each channel, whether all training scans were in Hounsfield units."""
+        ...
+
+    def segment(
+        self, scan: Volume, structures: Sequence[str] | None = None, receive: Receiver | None = None
+    ) -> np.ndarray:
+        """Classes on the scan's grid."""
+        ...
 
 
 class Composition(Strict):
@@ -26,6 +51,28 @@ class Composition(Strict):
     """The configuration that labels every structure without an expert."""
     experts: list[str]
     largest_component: list[str]
+    skips: bool = False
+    """Whether the base looks only near where the locator saw its structures."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sighting:
+    """What the locator saw in a scan."""
+
+    classes: np.ndarray
+    frame: Frame
+    placements: dict[int, Placement]
+
+    def around(self, labels: Sequence[int], frame: Frame) -> Box | None:
+        """The box of `frame` near these classes. None unless the locator saw them all."""
+        if not set(labels) <= class_boxes(self.classes).keys():
+            return None
+        seen = grown(bounding_box(np.isin(self.classes, labels)) or (), SKIP_MARGIN, self.frame.shape)
+        scales = np.divide(frame.shape, self.frame.shape)
+        return tuple(
+            slice(int(side.start * scale), min(int(np.ceil(side.stop * scale)), length))
+            for side, scale, length in zip(seen, scales, frame.shape, strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -35,8 +82,11 @@ class Experts:
     networks: dict[int, Segmenter]
     """By class."""
 
-    def place(self, scan: Volume) -> dict[int, Placement]:
-        return self.locator.place(self.atlas, scan)
+    def locate(self, scan: Volume, home: torch.device = CPU) -> Sighting:
+        prepared = self.locator.prepare(scan, home)
+        classes = self.locator.classes(prepared)
+        organs = find_organs(classes, prepared.frame, list(self.atlas.maps))
+        return Sighting(classes, prepared.frame, self.atlas.place(organs))
 
     def claims(
         self, prepared: Prepared, placements: dict[int, Placement], labels: Sequence[int]
@@ -53,40 +103,80 @@ class Experts:
 class Model:
     names: Names
     hounsfield: list[bool]
-    """For each channel, whether all training scans were in Hounsfield units."""
     base: Segmenter
     experts: Experts | None = None
     largest_component: list[str] = field(default_factory=list)
+    skips: bool = False
+    first_stage: Segmenter | None = None
+    """Where the base is the second of two, the network that tells it where to look."""
 
     def segment(
         self, scan: Volume, structures: Sequence[str] | None = None, receive: Receiver | None = None
     ) -> np.ndarray:
-        """Classes on the scan's grid. Only the networks that `structures` needs are run."""
+        """Only the networks that `structures` needs are run."""
         wanted = {self.names.classes[name]: name for name in structures or self.names.structures}
-        by_expert = [label for label in wanted if self.experts and label in self.experts.networks]
-        base = Labelling.empty(scan.grid.shape)
-        if by_base := [label for label in wanted if label not in by_expert]:
-            prepared = self.base.prepare(scan)
-            logits = self.base.logits(prepared)
-            base = label_scan(logits, prepared.frame)
-            if receive:
-                probabilities = logits.float().softmax(dim=0)
-                for label in by_base:
-                    fine, box = prepared.frame.to_scan(
-                        probabilities[label][None], whole(prepared.frame.shape)
-                    )
-                    receive(wanted[label], spread([Claim(label, box, fine[0].numpy())], scan.grid.shape))
-        claims: list[Claim] = []
-        if self.experts and by_expert:
-            prepared = self.experts.networks[by_expert[0]].prepare(scan)
-            claims = list(self.experts.claims(prepared, self.experts.place(scan), by_expert))
-        if receive:
-            for label in by_expert:
-                receive(
-                    wanted[label],
-                    spread([claim for claim in claims if claim.label == label], scan.grid.shape),
-                )
-        unwanted = set(self.names.classes.values()) - set(wanted)
-        classes = fuse(base, {*by_expert, *unwanted}, claims)
+        classes = on_device_or_host(
+            self.base.window.device, lambda home: self._segment(scan, wanted, receive, home)
+        )
         keep_largest_pieces(classes, (self.names.classes[name] for name in self.largest_component))
         return classes
+
+    def _segment(
+        self, scan: Volume, wanted: dict[int, str], receive: Receiver | None, home: torch.device
+    ) -> np.ndarray:
+        by_expert = [label for label in wanted if self.experts and label in self.experts.networks]
+        by_base = {label: name for label, name in wanted.items() if label not in by_expert}
+        sighting = self.experts.locate(scan, home) if self.experts and (by_expert or self.skips) else None
+        base, prepared = Labelling.empty(scan.grid.shape, soft=bool(by_expert)), None
+        if by_base:
+            prepared = self.base.prepare(scan, home)
+            box = sighting.around(list(by_base), prepared.frame) if sighting and self.skips else None
+            base = self._label(prepared, box, by_base, bool(by_expert), receive)
+            if box and _reaches_inner_face(base.classes, by_base, prepared.frame, box):
+                base = self._label(prepared, None, by_base, bool(by_expert), receive)
+
+        claims: list[Claim] = []
+        if self.experts and sighting and by_expert:
+            expert = self.experts.networks[by_expert[0]]
+            spacings = (each.preprocessor.configuration["spacing"] for each in (expert, self.base))
+            if prepared is None or next(spacings) != next(spacings):
+                prepared = expert.prepare(scan, home)
+            claims = list(self.experts.claims(prepared, sighting.placements, by_expert))
+        if receive:
+            for label in by_expert:
+                receive(wanted[label], spread((c for c in claims if c.label == label), scan.grid.shape))
+        return fuse(base, set(self.names.classes.values()) - by_base.keys() if by_base else (), claims)
+
+    def _label(
+        self,
+        prepared: Prepared,
+        box: Box | None,
+        wanted: dict[int, str],
+        soft: bool,
+        receive: Receiver | None,
+    ) -> Labelling:
+        frame, box = prepared.frame, box or whole(prepared.frame.shape)
+        slabs: Iterable[torch.Tensor] = self.base.slabs(prepared, box)
+        if self.first_stage:
+            slabs, box = refine(self.first_stage, self.base, prepared)
+        if receive:
+            slabs = list(slabs)
+            totals = [slab.float().logsumexp(dim=0) for slab in slabs]
+            for label, name in wanted.items():
+                probability = torch.cat(
+                    [slab[label] - total for slab, total in zip(slabs, totals, strict=True)]
+                ).exp()
+                fine, target = frame.to_scan(probability[None], box)
+                receive(name, spread([Claim(label, target, fine[0].cpu().numpy())], frame.scan_shape))
+        return label_scan(slabs, frame, box, soft)
+
+
+def _reaches_inner_face(classes: np.ndarray, labels: Iterable[int], frame: Frame, box: Box) -> bool:
+    """Whether a structure may go on where the network did not look."""
+    seen = frame.in_scan(box)
+    return any(
+        np.isin(classes[seen][(*[slice(None)] * axis, face)], list(labels)).any()
+        for axis, (side, length) in enumerate(zip(box, frame.shape, strict=True))
+        for face, inner in ((slice(1), side.start > 0), (slice(-1, None), side.stop < length))
+        if inner
+    )

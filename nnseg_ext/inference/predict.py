@@ -8,14 +8,15 @@ import numpy as np
 
 from nnseg_ext.data import results
 from nnseg_ext.data.discovery import find_scans
+from nnseg_ext.data.files import digest, stamps
 from nnseg_ext.data.names import slug
 from nnseg_ext.data.tilt import Tilt
 from nnseg_ext.data.volumes import Volume, in_hounsfield_units, read_scan, write_volume
-from nnseg_ext.errors import InputError, Problems
+from nnseg_ext.errors import InputError, Problems, enough_memory
 from nnseg_ext.inference.folder import load_model
-from nnseg_ext.inference.model import Model
+from nnseg_ext.inference.model import Predictor
+from nnseg_ext.inference.receipts import Receipt
 from nnseg_ext.inference.segmenter import Options
-from nnseg_ext.inference.stock import StockModel
 from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.progress import track
 
@@ -36,40 +37,52 @@ def predict(
 ) -> list[Path]:
     """Write one result for a scan, or for each in a folder, and `volumes.csv`.
 
-    A bad scan does not stop the others: the error comes after they are written.
+    Scans that the same call has finished before are skipped. A bad scan does not stop the others: the
+    error comes after they are written.
     """
-    loaded = load_model(model, Options(choose_device(device), mirror=tta, exact=exact))
+    loaded, identity = load_model(model, Options(choose_device(device), mirror=tta, exact=exact))
     wanted = loaded.names.select(organs) if organs else list(loaded.names.structures)
     cases = find_scans(scans, channels=len(loaded.hounsfield))
-    targets = {case: output / f"{case}{results.ENDINGS[file_format]}" for case in cases}
     homes = {(path if path.is_dir() else path.parent).resolve() for paths in cases.values() for path in paths}
     if output.is_file() or output.resolve() in homes:
         raise InputError(f"{output} is a file, or holds the scans themselves. Choose another output folder.")
-    if not overwrite and (taken := [target.name for target in targets.values() if target.exists()]):
+    request = [identity, wanted, tta, exact, file_format, probabilities]
+    receipts = {
+        case: Receipt(output / f"{case}{results.ENDINGS[file_format]}", digest([request, stamps(files)]))
+        for case, files in cases.items()
+    }
+    finished = {case for case, receipt in receipts.items() if receipt.is_finished() and not overwrite}
+    taken = [
+        each.result.name for case, each in receipts.items() if case not in finished and each.result.exists()
+    ]
+    if taken and not overwrite:
         raise InputError(
-            f"{output} already has {', '.join(taken[:5])}. Choose another folder, or --overwrite."
+            f"{output} already has {', '.join(taken[:5])}, from another model, scan or options. Choose "
+            "another folder, or --overwrite."
         )
+    if finished:
+        log.info(f"Skipping {len(finished)} scans that are finished.")
 
-    problems, volumes = Problems(), results.VolumeTable(output)
-    for case, files in track(cases.items(), "Predicting", len(cases)):
-        with problems.caught():
-            results.check_format(file_format, files[0])
-            scan = read_like_training(files, loaded.hounsfield)
-            classes = _segment(
-                loaded, scan, wanted, output / results.PROBABILITIES / case if probabilities else None
-            )
-            results.write_result(targets[case], file_format, classes, loaded.names, wanted, files[0])
-            found = results.millilitres(classes, loaded.names)
-            volumes.record(case, {name: found[name] for name in wanted})
-            missing = [name for name in wanted if not found[name]]
-            log.info(f"{targets[case]}" + (f" (not found: {', '.join(missing)})" if missing else ""))
+    problems = Problems()
+    with results.volume_table(output) as volumes:
+        for case, files in track(cases.items(), "Predicting", len(cases)):
+            receipt, cure = receipts[case], "Free some, or crop the scan."
+            with problems.caught(), enough_memory(files[0], cure):
+                if case not in finished:
+                    results.check_format(file_format, files[0])
+                    soft = output / results.PROBABILITIES / case if probabilities else None
+                    classes = _segment(loaded, read_like_training(files, loaded.hounsfield), wanted, soft)
+                    found = results.millilitres(classes, loaded.names)
+                    receipt.sign({name: found[name] for name in wanted})
+                    results.write_result(receipt.result, file_format, classes, loaded.names, wanted, files[0])
+                    missing = [name for name in wanted if not found[name]]
+                    log.info(f"{receipt.result}" + (f" (not found: {', '.join(missing)})" if missing else ""))
+                volumes[case] = receipt.volumes()
     problems.raise_any()
-    return list(targets.values())
+    return [receipt.result for receipt in receipts.values()]
 
 
-def _segment(
-    model: Model | StockModel, scan: Volume, wanted: list[str], probabilities: Path | None
-) -> Volume:
+def _segment(model: Predictor, scan: Volume, wanted: list[str], probabilities: Path | None) -> Volume:
     tilt = Tilt.of(scan.grid)
 
     def save(name: str, values: np.ndarray) -> None:

@@ -1,29 +1,36 @@
-"""One trained network, applied to scans. Validation, pseudo-labels and `nnseg predict` all use this."""
+"""One trained stage, applied to scans. Validation, pseudo-labels and `nnseg predict` all use this."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from scipy import ndimage
 
-from nnseg_ext.atlas.atlas import Atlas, OrganMap, Placement, Region
-from nnseg_ext.atlas.organs import Organ, find_organs
+from nnseg_ext.atlas.atlas import OrganMap, Placement, Region
 from nnseg_ext.data.components import largest_piece
-from nnseg_ext.data.grid import Box, relative, whole
+from nnseg_ext.data.grid import Box, bounding_box, grown, inside, relative, whole
 from nnseg_ext.data.volumes import Volume
+from nnseg_ext.errors import is_out_of_memory
 from nnseg_ext.inference.labelling import Claim, Labelling, label_scan
 from nnseg_ext.inference.window import SlidingWindow
-from nnseg_ext.networks.build import build_network
+from nnseg_ext.networks.build import Weights, load_network
+from nnseg_ext.networks.speed import for_prediction
 from nnseg_ext.planning.plans import Plans
 from nnseg_ext.planning.preprocessing import Prepared, Preprocessor
+from nnseg_ext.planning.resampling import CPU
+
+log = logging.getLogger(__name__)
 
 # A region that its organ touches grows by these multiples of its margin, one after another.
 GROWTH = (0, 1, 3)
-# The logit of an organ outside its region.
+# The logit of an organ outside its region, and the one below which its probability is given as 0.
 RULED_OUT = -20.0
+NEGLIGIBLE = -4.0
 
-Weights = Mapping[str, torch.Tensor]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -32,39 +39,78 @@ class Options:
     mirror: bool = True
     """Average over the mirrorings that the network trained with."""
     exact: bool = False
-    """Compute in float32."""
+    """Compute in float32, and skip nothing."""
 
 
+def on_device_or_host(device: torch.device, work: Callable[[torch.device], Result]) -> Result:
+    """`work` gets the place for scans and logits: the device or, if they do not fit there, the host."""
+    try:
+        return work(device)
+    except RuntimeError as error:
+        if device == CPU or not is_out_of_memory(error):
+            raise
+    # Outside the handler, whose traceback would keep the device's memory.
+    log.warning(f"This scan does not fit on the {device.type} device, so only its tiles go there.")
+    return work(CPU)
+
+
+@dataclass(frozen=True, eq=False)
 class Segmenter:
-    def __init__(self, plans: Plans, name: str, weights: Weights, options: Options) -> None:
-        configuration, pipeline = plans.configuration(name), plans.pipeline
-        classes = len(pipeline.class_shares)
-        network = build_network(configuration, len(pipeline.hounsfield), classes)
-        network.load_state_dict(weights)
-        self.window = SlidingWindow(
-            network,
-            configuration,
-            outputs=2 if "expert" in configuration else classes,
-            device=options.device,
-            step=pipeline.tile_step,
-            mirror_axes=plans.recipe(name).mirror_axes if options.mirror else (),
-            exact=options.exact,
+    preprocessor: Preprocessor
+    window: SlidingWindow
+
+    @classmethod
+    def planned(cls, plans: Plans, name: str, folds: Sequence[Weights], options: Options) -> "Segmenter":
+        return cls.of(
+            plans.configuration(name),
+            plans.intensities,
+            len(plans.pipeline.class_shares),
+            folds,
+            options,
+            plans.recipe(name).mirror_axes,
+            plans.pipeline.tile_step,
         )
-        self.prepare = Preprocessor(plans, name).prepare
 
-    def logits(self, prepared: Prepared) -> torch.Tensor:
-        return self.window.logits(prepared.image, whole(prepared.frame.shape))
+    @classmethod
+    def of(
+        cls,
+        configuration: Mapping[str, Any],
+        intensities: Mapping[str, Any],
+        classes: int,
+        folds: Sequence[Weights],
+        options: Options,
+        mirror_axes: Sequence[int],
+        step: float = 0.5,
+    ) -> "Segmenter":
+        preprocessor = Preprocessor(configuration, intensities)
+        networks = [load_network(configuration, len(preprocessor.schemes), classes, each) for each in folds]
+        window = SlidingWindow(
+            [for_prediction(network, options.device, options.exact) for network in networks],
+            configuration["patch_size"],
+            options.device,
+            configuration.get("halo", 0),
+            step,
+            tuple(mirror_axes) if options.mirror else (),
+            options.exact,
+        )
+        return cls(preprocessor, window)
 
-    def label(self, prepared: Prepared) -> Labelling:
-        return label_scan(self.logits(prepared), prepared.frame)
+    def prepare(self, scan: Volume, home: torch.device = CPU) -> Prepared:
+        return self.preprocessor.prepare(scan, home)
 
-    def find_organs(self, prepared: Prepared, labels: list[int]) -> dict[int, Organ]:
-        classes = self.logits(prepared).max(dim=0).indices.numpy().astype(np.uint8)
-        return find_organs(classes, prepared.frame, labels)
+    def slabs(self, prepared: Prepared, box: Box | None = None) -> Iterator[torch.Tensor]:
+        return self.window.slabs(prepared.image, box or whole(prepared.frame.shape))
 
-    def place(self, atlas: Atlas, scan: Volume) -> dict[int, Placement]:
-        """As the locator: where each organ's map belongs in this scan."""
-        return atlas.place(self.find_organs(self.prepare(scan), list(atlas.maps))) if atlas.maps else {}
+    def label(self, scan: Volume, soft: bool = False) -> Labelling:
+        def work(home: torch.device) -> Labelling:
+            prepared = self.prepare(scan, home)
+            return label_scan(self.slabs(prepared), prepared.frame, soft=soft)
+
+        return on_device_or_host(self.window.device, work)
+
+    def classes(self, prepared: Prepared) -> np.ndarray:
+        """On the network's own grid."""
+        return np.concatenate([slab.max(dim=0).indices.byte().cpu().numpy() for slab in self.slabs(prepared)])
 
     def claim(
         self, prepared: Prepared, label: int, organ_map: OrganMap, placement: Placement
@@ -75,7 +121,7 @@ class Segmenter:
             region = organ_map.region(frame, placement, growth=multiple * organ_map.margin)
             if region is None:
                 return None
-            logits = self.window.logits(prepared.image, region.box).float()
+            logits = self.window.logits(prepared.image, region.box).float().cpu()
             box, allowed = _with_rim(region, frame.shape)
             odds = np.full(allowed.shape, RULED_OUT, np.float32)
             odds[relative(region.box, box)] = np.where(
@@ -83,15 +129,17 @@ class Segmenter:
             )
             if not _touches_edge(odds > 0, allowed):
                 break
-        fine, scan_box = frame.to_scan(torch.from_numpy(odds)[None], box)
-        return Claim(label, scan_box, fine[0].sigmoid().numpy())
+        # Most of a region is far from its organ, and need not be brought to the scan's finer grid.
+        if (near := bounding_box(odds > NEGLIGIBLE, margin=1)) is None:
+            return None
+        values = torch.from_numpy(odds[near])[None].to(prepared.image.device)
+        fine, scan_box = frame.to_scan(values, inside(near, box))
+        return Claim(label, scan_box, fine[0].sigmoid_().cpu().numpy())
 
 
 def _with_rim(region: Region, shape: tuple[int, ...]) -> tuple[Box, np.ndarray]:
     """The region's box and mask with one more voxel on each side, where the scan has one."""
-    box = tuple(
-        slice(max(s.start - 1, 0), min(s.stop + 1, n)) for s, n in zip(region.box, shape, strict=True)
-    )
+    box = grown(region.box, 1, shape)
     allowed = np.zeros([side.stop - side.start for side in box], bool)
     allowed[relative(region.box, box)] = region.mask
     return box, allowed
@@ -99,4 +147,7 @@ def _with_rim(region: Region, shape: tuple[int, ...]) -> tuple[Box, np.ndarray]:
 
 def _touches_edge(found: np.ndarray, allowed: np.ndarray) -> bool:
     """Only the main piece counts: a speck at the edge says nothing about the organ."""
-    return bool((largest_piece(found) & ndimage.binary_dilation(~allowed)).any())
+    box = bounding_box(found, margin=1)
+    return box is not None and bool(
+        (largest_piece(found[box]) & ndimage.binary_dilation(~allowed[box])).any()
+    )

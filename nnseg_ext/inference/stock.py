@@ -4,92 +4,62 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
-from nnunetv2.inference.export_prediction import convert_predicted_logits_to_segmentation_with_correct_shape
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnseg_ext.data.dataset import user_names
 from nnseg_ext.data.files import read_json
-from nnseg_ext.data.grid import whole
+from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.errors import InputError
-from nnseg_ext.inference.checkpoints import FINAL, read_checkpoint
-from nnseg_ext.inference.model import Receiver
-from nnseg_ext.inference.segmenter import Options
-from nnseg_ext.inference.window import SlidingWindow
-from nnseg_ext.networks.build import build_network
-
-
-def finished_folds(folder: Path) -> list[Path]:
-    """The final checkpoints of the numbered folds or, without any, that of fold `all`."""
-    return sorted(folder.glob(f"fold_[0-9]*/{FINAL}")) or sorted(folder.glob(f"fold_all/{FINAL}"))
+from nnseg_ext.inference.checkpoints import read_checkpoint
+from nnseg_ext.inference.model import Model, Receiver
+from nnseg_ext.inference.segmenter import Options, Segmenter
+from nnseg_ext.planning.plans import REFINER
 
 
 class StockModel:
-    def __init__(self, folder: Path, options: Options) -> None:
-        self.description = read_json(folder / "dataset.json")
-        self.names = user_names(self.description)
-        self.plans = PlansManager(read_json(folder / "plans.json"))
-        self.hounsfield = [False] * len(self.description["channel_names"])
-        self.windows = []
-        for file in finished_folds(folder):
-            checkpoint = read_checkpoint(file)
-            self.configuration = self.plans.get_configuration(checkpoint["init_args"]["configuration"])
-            settings = self.configuration.configuration
-            if self.configuration.previous_stage_name or "expert" in settings:
-                raise InputError(
-                    f"{folder}: this stage cannot run alone, as it needs an earlier one's result."
-                )
-            network = build_network(settings, len(self.hounsfield), self.names.ignore)
-            try:
-                network.load_state_dict(checkpoint["network_weights"])
-            except RuntimeError as error:
-                raise InputError(
-                    f"{file}: not the network that its plans name. Use nnUNetv2_predict."
-                ) from error
-            axes = (checkpoint.get("inference_allowed_mirroring_axes") or ()) if options.mirror else ()
-            self.windows.append(
-                SlidingWindow(
-                    network,
-                    settings,
-                    self.names.ignore,
-                    options.device,
-                    mirror_axes=axes,
-                    exact=options.exact,
-                )
+    def __init__(self, folder: Path, checkpoints: Sequence[Path], options: Options) -> None:
+        description, plans = (
+            read_json(folder / "dataset.json"),
+            PlansManager(read_json(folder / "plans.json")),
+        )
+        self.names = user_names(description)
+        self.hounsfield = plans.plans.get("nnseg", {}).get("hounsfield") or [False] * len(
+            description["channel_names"]
+        )
+        self.reoriented = "Reorient" in plans.plans["image_reader_writer"]
+        self.axes = plans.transpose_forward
+        folds = [read_checkpoint(file) for file in checkpoints]
+        name = folds[0]["init_args"]["configuration"]
+        configuration = plans.get_configuration(name)
+        if configuration.previous_stage_name or "expert" in configuration.configuration or name == REFINER:
+            raise InputError(f"{folder}: this stage cannot run alone, as it needs an earlier one's result.")
+        try:
+            segmenter = Segmenter.of(
+                configuration.configuration,
+                plans.foreground_intensity_properties_per_channel,
+                self.names.ignore,
+                [fold["network_weights"] for fold in folds],
+                options,
+                folds[0].get("inference_allowed_mirroring_axes") or (),
             )
+        except InputError as error:
+            raise InputError(f"{folder}: {error}") from error
+        self.model = Model(self.names, self.hounsfield, segmenter)
 
     def segment(
         self, scan: Volume, structures: Sequence[str] | None = None, receive: Receiver | None = None
     ) -> np.ndarray:
-        grid, voxels, spacing = scan.grid, scan.voxels, list(scan.grid.spacing)
-        # The network knows the axis order of the reader that it trained with.
-        reoriented = "Reorient" in self.plans.plans["image_reader_writer"]
-        if not reoriented:
-            voxels = grid.to_stored(voxels).T
-            spacing = [spacing[axis] for axis in np.argsort(grid.stored_axes)[::-1]]
-        image, _, properties = self.configuration.preprocessor_class(verbose=False).run_case_npy(
-            voxels, None, {"spacing": spacing}, self.plans, self.configuration, self.description
-        )
-        patches = torch.from_numpy(np.ascontiguousarray(image))
-        logits = sum(window.logits(patches, whole(image.shape[1:])).float() for window in self.windows)
-        result = convert_predicted_logits_to_segmentation_with_correct_shape(
-            logits / len(self.windows),
-            self.plans,
-            self.configuration,
-            self.plans.get_label_manager(self.description),
-            properties,
-            return_probabilities=receive is not None,
-            num_threads_torch=torch.get_num_threads(),
-        )
-        classes, probabilities = result if receive else (result, None)
+        grid, voxels, spacing = scan.grid, scan.voxels, np.array(scan.grid.spacing)
+        # The network knows the axis order of the reader that it trained with, and of its plans.
+        if not self.reoriented:
+            voxels, spacing = grid.to_stored(voxels).T, np.array(grid.stored_spacing[::-1])
+        voxels, spacing = voxels.transpose(0, *(axis + 1 for axis in self.axes)), spacing[self.axes]
 
-        def upright(voxels: np.ndarray) -> np.ndarray:
-            return voxels if reoriented else grid.from_stored(voxels.T)
+        def upright(values: np.ndarray) -> np.ndarray:
+            values = values.transpose(np.argsort(self.axes))
+            return values if self.reoriented else grid.from_stored(values.T)
 
-        wanted = {name: self.names.classes[name] for name in structures or self.names.structures}
-        if receive and probabilities is not None:
-            for name, label in wanted.items():
-                receive(name, upright(probabilities[label]))
-        classes[~np.isin(classes, list(wanted.values()))] = 0
-        return upright(classes)
+        as_trained = Volume(voxels, Grid(np.diag([*spacing[::-1], 1]), voxels.shape[:0:-1]))
+        turned = (lambda name, values: receive(name, upright(values))) if receive else None
+        return upright(self.model.segment(as_trained, structures, turned))

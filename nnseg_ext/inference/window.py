@@ -1,77 +1,141 @@
-"""nnU-Net's sliding window over one network."""
+"""nnU-Net's sliding window, with its tiles and its Gaussian weights, that hands on each slab once it is done.
 
-import contextlib
-import io
-from itertools import product
-from typing import Any
+So its memory does not grow with the scan's length.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, pairwise, product
 
 import torch
-from acvl_utils.cropping_and_padding.bounding_boxes import crop_and_pad_nd
-from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
-from nnunetv2.utilities.label_handling.label_handling import LabelManager
-from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from torch import nn
+from torch.nn import functional
 
 from nnseg_ext.data.grid import Box, relative
 from nnseg_ext.networks.devices import mixed_precision
 
+GAUSSIAN_SIGMA = 1 / 8
+# Voxels in a batch of tiles: enough to fill a GPU, and few enough for a processor's cache.
+BATCH_VOXELS = {"cuda": 4 * 128**3, "cpu": 4 * 224**2}
+# A tile is not mirrored if the background's logit leads by this much wherever the tile has this much say.
+SURE_LEAD, MIN_SAY = 3.0, 0.05
 
-class SlidingWindow(nnUNetPredictor):
-    def __init__(
-        self,
-        network: nn.Module,
-        configuration: dict[str, Any],
-        outputs: int,
-        device: torch.device,
-        step: float = 0.5,
-        mirror_axes: tuple[int, ...] = (),
-        exact: bool = False,
-    ) -> None:
-        # It prints a remark for every device but CUDA.
-        with contextlib.redirect_stdout(io.StringIO()):
-            super().__init__(tile_step_size=step, device=device, allow_tqdm=False)
-        self.network = network
-        self.configuration_manager = ConfigurationManager(configuration)
-        self.label_manager = LabelManager({"background": 0} | {str(k): k for k in range(1, outputs)}, None)
-        self.allowed_mirroring_axes = mirror_axes or None
-        self.halo: int = configuration.get("halo", 0)
-        self.exact = exact
+
+@dataclass(frozen=True, eq=False)
+class SlidingWindow:
+    networks: Sequence[nn.Module]
+    """Their logits are averaged."""
+    patch: Sequence[int]
+    device: torch.device
+    halo: int = 0
+    """Voxels on each side of a tile for which the networks give nothing."""
+    step: float = 0.5
+    mirror_axes: tuple[int, ...] = ()
+    exact: bool = False
 
     def logits(self, image: torch.Tensor, box: Box) -> torch.Tensor:
-        """(output, z, y, x) over `box` of a (channel, z, y, x) image, on the CPU."""
-        if self.halo:
-            return self._logits_from_centres(image, box)
-        # A network that normalises each patch must see tissue around a small box, not padding.
-        patch = [1, *self.configuration_manager.patch_size][-3:]
-        seen = tuple(map(_widen, box, patch, image.shape[1:]))
-        logits = self.predict_sliding_window_return_logits(image[(slice(None), *seen)])
-        return logits[(slice(None), *relative(box, seen))].cpu()
-
-    def _internal_maybe_mirror_and_predict(self, x: torch.Tensor) -> torch.Tensor:
-        with mixed_precision(self.device, not self.exact):
-            return super()._internal_maybe_mirror_and_predict(x).float()
+        return torch.cat(list(self.slabs(image, box)), dim=1)
 
     @torch.inference_mode()
-    def _logits_from_centres(self, image: torch.Tensor, box: Box) -> torch.Tensor:
-        """nnU-Net's steps, for a network that gives only the centre of each tile."""
-        self.network.to(self.device).eval()
-        centre = [edge - 2 * self.halo for edge in self.configuration_manager.patch_size]
-        shape = [max(side.stop - side.start, edge) for side, edge in zip(box, centre, strict=True)]
-        total, count = torch.zeros(self.label_manager.num_segmentation_heads, *shape), torch.zeros(shape)
-        for corner in product(*compute_steps_for_sliding_window(shape, centre, self.tile_step_size)):
-            target = tuple(slice(first, first + edge) for first, edge in zip(corner, centre, strict=True))
-            bounds = [
-                [side.start + part.start - self.halo, side.start + part.stop + self.halo]
-                for side, part in zip(box, target, strict=True)
-            ]
-            tile = crop_and_pad_nd(image, bounds, 0)[None].to(self.device)
-            total[(slice(None), *target)] += self._internal_maybe_mirror_and_predict(tile)[0].cpu()
-            count[target] += 1
-        return (total / count)[(slice(None), *relative(box, box))]
+    def slabs(self, image: torch.Tensor, box: Box) -> Iterator[torch.Tensor]:
+        """Consecutive (output, z, y, x) logits over `box` of a (channel, z, y, x) image, on its device."""
+        edges = [1, *(edge - 2 * self.halo for edge in self.patch)][-3:]
+        # A network that normalises each patch must see tissue around a small box, not padding.
+        seen = tuple(map(_widen, box, edges, image.shape[1:]))
+        shape, wanted = [side.stop - side.start for side in seen], relative(box, seen)
+        corners = [sorted(set(axis)) for axis in compute_steps_for_sliding_window(shape, edges, self.step)]
+        says = [_says(*axis, image.device) for axis in zip(corners, edges, strict=True)]
+        cuts = list(pairwise(sorted({*corners[0], *(first + edges[0] for first in corners[0])})))
+        sums: dict[tuple[int, int], torch.Tensor] = {}
+
+        tiles = list(product(*corners))
+        # An image that did not fit on the device leaves no room for batches either.
+        room = BATCH_VOXELS.get(self.device.type, 0) if image.device.type == self.device.type else 0
+        size = max(room // math.prod(self.patch), 1)
+        for index in range(0, len(tiles), size):
+            batch = tiles[index : index + size]
+            patches = torch.stack([self._crop(image, seen, corner, edges) for corner in batch])
+            weights = torch.stack(
+                [says[0][z][:, None, None] * says[1][y][:, None] * says[2][x] for z, y, x in batch]
+            )
+            for (z, y, x), logits, weight in zip(
+                batch, self._predict(patches, weights), weights, strict=True
+            ):
+                for cut in (cut for cut in cuts[: edges[0] + size] if z <= cut[0] < z + edges[0]):
+                    if cut not in sums:
+                        sums[cut] = self._zeros(logits, [cut[1] - cut[0], *shape[1:]])
+                    part = slice(cut[0] - z, cut[1] - z)
+                    target = sums[cut][:, :, y : y + edges[1], x : x + edges[2]]
+                    for plane, source, say in zip(
+                        target.unbind(1), logits[:, part].unbind(1), weight[part], strict=True
+                    ):
+                        plane.addcmul_(source, say)
+
+            done = tiles[index + size][0] if index + size < len(tiles) else shape[0]
+            while cuts and cuts[0][1] <= done:
+                first = cuts[0][0]
+                depth = slice(max(wanted[0].start - first, 0), max(wanted[0].stop - first, 0))
+                if (slab := sums.pop(cuts.pop(0))[:, depth, wanted[1], wanted[2]]).numel():
+                    yield slab
+
+    def _zeros(self, logits: torch.Tensor, shape: list[int]) -> torch.Tensor:
+        """Classes last in memory, as the networks give them."""
+        dtype = torch.float32 if self.exact else torch.float16
+        return logits.new_zeros(*shape, len(logits), dtype=dtype).movedim(-1, 0)
+
+    def _crop(self, image: torch.Tensor, seen: Box, corner: Sequence[int], edges: list[int]) -> torch.Tensor:
+        inside, padding = [], []
+        for side, first, edge, length in zip(seen, corner, edges, image.shape[1:], strict=True):
+            start, stop = side.start + first - self.halo, side.start + first + edge + self.halo
+            inside.append(slice(max(start, 0), stop))
+            padding += [max(stop - length, 0), max(-start, 0)]
+        return functional.pad(image[(slice(None), *inside)], padding[::-1])
+
+    def _predict(self, patches: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        tiles = patches.to(self.device)
+        logits = self._run(tiles, ())
+        axes = [axis + 5 - len(self.patch) for axis in self.mirror_axes]
+        if flips := [flip for count in range(len(axes)) for flip in combinations(axes, count + 1)]:
+            doubtful = torch.ones(len(tiles), dtype=torch.bool, device=self.device)
+            if not self.exact:
+                close = logits[:, 0] - logits[:, 1:].amax(dim=1) < SURE_LEAD
+                doubtful = (close & (weights.to(self.device) > MIN_SAY)).flatten(1).any(dim=1)
+            if doubtful.any():
+                total = logits[doubtful].float()
+                for flip in flips:
+                    total += self._run(tiles[doubtful], flip)
+                logits[doubtful] = (total / (1 + len(flips))).to(logits.dtype)
+        return logits.to(patches.device)
+
+    def _run(self, tiles: torch.Tensor, flip: tuple[int, ...]) -> torch.Tensor:
+        tiles = tiles.flip(flip) if flip else tiles
+        with mixed_precision(self.device, not self.exact):
+            tiles = tiles if len(self.patch) == 3 else tiles[:, :, 0]
+            logits = self.networks[0](tiles)
+            for other in self.networks[1:]:
+                logits = logits.float() + other(tiles)
+        logits = logits if len(self.patch) == 3 else logits[:, :, None]
+        logits = logits / len(self.networks) if len(self.networks) > 1 else logits
+        return logits.flip(flip) if flip else logits
+
+
+def _says(corners: list[int], edge: int, device: torch.device) -> dict[int, torch.Tensor]:
+    """Each tile's Gaussian along one axis, divided by the sum of all. Their products then add up to 1."""
+    gaussian = torch.exp(
+        -0.5 * ((torch.arange(edge, device=device) - edge // 2) / (edge * GAUSSIAN_SIGMA)) ** 2
+    )
+    total = gaussian.new_zeros(corners[-1] + edge)
+    for first in corners:
+        total[first : first + edge] += gaussian
+    return {first: gaussian / total[first : first + edge] for first in corners}
 
 
 def _widen(side: slice, edge: int, length: int) -> slice:
-    size = min(max(side.stop - side.start, edge), length)
+    """At least one tile long. An image shorter than that lies in the middle of it."""
+    if edge > length:
+        return slice(-((edge - length) // 2), edge - (edge - length) // 2)
+    size = max(side.stop - side.start, edge)
     start = min(max((side.start + side.stop - size) // 2, 0), length - size)
     return slice(start, start + size)

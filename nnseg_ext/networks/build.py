@@ -7,7 +7,29 @@ import torch
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from torch import nn
 
+from nnseg_ext.errors import InputError
 from nnseg_ext.networks.expert import ExpertNetwork
+
+Weights = Mapping[str, torch.Tensor]
+
+# Plans come with models from elsewhere, and any other name in them could be a function that runs code.
+NETWORKS = {
+    "unet": "dynamic_network_architectures.architectures.unet.PlainConvUNet",
+    "resenc": "dynamic_network_architectures.architectures.unet.ResidualEncoderUNet",
+    "unpadded": "nnseg_ext.networks.unpadded_unet.UnpaddedUNet",
+    "swin": "nnseg_ext.networks.swin_unet.SwinUNet",
+    "transunet": "nnseg_ext.networks.transunet.TransUNet",
+    "utnet": "nnseg_ext.networks.utnet.UTNet",
+    "swin3d": "nnseg_ext.networks.transformers3d.SwinUNet3D",
+    "swinunetr": "nnseg_ext.networks.transformers3d.SwinUNETR",
+    "unetr": "nnseg_ext.networks.transformers3d.UNETR",
+}
+_KINDS = ("Conv", "InstanceNorm", "BatchNorm", "Dropout")
+_LAYERS = {
+    f"{module}.{name}"
+    for name in (*(f"{kind}{n}d" for kind in _KINDS for n in (2, 3)), "LeakyReLU", "ReLU", "GELU", "SiLU")
+    for module in ("torch.nn", getattr(nn, name).__module__)
+}
 
 
 def build_network(
@@ -15,20 +37,38 @@ def build_network(
 ) -> nn.Module:
     """`classes` counts the background. A configuration with an `expert` entry gives two outputs."""
     architecture, expert = configuration["architecture"], configuration.get("expert")
-    own_head = expert is not None and expert["head"] == "random"
+    name, settings, imports = (
+        architecture[key] for key in ("network_class_name", "arch_kwargs", "_kw_requires_import")
+    )
+    unknown = [settings[key] for key in imports if settings[key] not in (None, *_LAYERS)]
+    if unknown := unknown + [name] * (name not in NETWORKS.values()):
+        raise InputError(
+            f"The plans name {unknown[0]}, which is not among the networks and layers known to be safe. If "
+            "you trust this model, use nnUNetv2_predict."
+        )
+    own_head = expert is not None and expert["start"] != "generalist"
     network = get_network_from_plans(
-        architecture["network_class_name"],
-        architecture["arch_kwargs"],
-        architecture["_kw_requires_import"],
-        channels,
-        2 if own_head else classes,
-        deep_supervision=deep_supervision,
+        name, settings, imports, channels, 2 if own_head else classes, deep_supervision=deep_supervision
     )
     if not deep_supervision:
         # Distributed training refuses trainable weights that get no gradient.
         for head in heads(network)[:-1]:
             head.requires_grad_(False)
     return network if expert is None else ExpertNetwork(network, 1 if own_head else expert["label"])
+
+
+def load_network(
+    configuration: Mapping[str, Any], channels: int, classes: int, weights: Weights
+) -> nn.Module:
+    # Drawing random weights takes longer than reading the trained ones. nnU-Net's networks can skip it.
+    skip = configuration["architecture"]["network_class_name"] in (NETWORKS["unet"], NETWORKS["resenc"])
+    with torch.device("meta" if skip else "cpu"):
+        network = build_network(configuration, channels, classes)
+    try:
+        network.load_state_dict(weights, assign=skip)
+    except RuntimeError as error:
+        raise InputError("Its weights are not those of the network that its plans name.") from error
+    return network
 
 
 def heads(network: nn.Module) -> list[nn.Module]:

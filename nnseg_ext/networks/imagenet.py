@@ -1,47 +1,62 @@
-"""ImageNet weights for the Swin U-Net."""
+"""ImageNet weights for the Swin U-Net and TransUNet."""
 
 import pickle
 import warnings
 from pathlib import Path
+from typing import Any
 
 import timm
 from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
-from timm.layers import resize_rel_pos_bias_table
-from timm.models.swin_transformer import SwinTransformer, SwinTransformerBlock
+from timm.layers import resample_abs_pos_embed, resize_rel_pos_bias_table
+from timm.models.swin_transformer import SwinTransformerBlock
 from torch import nn
 
 from nnseg_ext.errors import InputError
 from nnseg_ext.networks.swin_unet import SwinUNet
+from nnseg_ext.networks.transunet import TransUNet
 
-MODEL = "swin_tiny_patch4_window7_224.ms_in1k"
-WIDTH = 96
+MODELS = {SwinUNet: "swin_tiny_patch4_window7_224.ms_in1k", TransUNet: "vit_base_r50_s16_224.orig_in21k"}
 
 
-def weights_file(source: str) -> Path:
-    """`imagenet` is downloaded once and then read from the cache. Anything else is a path."""
-    if source != "imagenet":
-        return Path(source)
+def load_imagenet(network: SwinUNet | TransUNet, source: str) -> None:
+    """`imagenet` is downloaded once and then read from the cache. Any other source is a file."""
+    model = MODELS[type(network)]
+    file = _download(model) if source == "imagenet" else Path(source)
+    channels = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d)).in_channels
     try:
-        return Path(hf_hub_download(f"timm/{MODEL}", "model.safetensors"))
+        trained = timm.create_model(
+            model, pretrained=True, pretrained_cfg_overlay={"file": str(file)}, in_chans=channels
+        )
+    except (OSError, RuntimeError, KeyError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
+        raise InputError(f"{file}: not the weights of timm/{model} ({str(error)[:200]}).") from error
+    if isinstance(network, SwinUNet):
+        _start_swin(network, trained)
+    else:
+        _start_transunet(network, trained)
+
+
+def _download(model: str) -> Path:
+    try:
+        return Path(hf_hub_download(f"timm/{model}", "model.safetensors"))
     except Exception as error:  # The hub's error types depend on which HTTP library it uses.
         raise InputError(
-            f"The teacher's ImageNet weights could not be downloaded ({type(error).__name__}). Fetch "
-            f"model.safetensors from https://huggingface.co/timm/{MODEL} on another machine and plan with "
+            f"The ImageNet weights could not be downloaded ({type(error).__name__}). Fetch "
+            f"model.safetensors from https://huggingface.co/timm/{model} on another machine and plan with "
             "--set teacher.weights=FILE. To train from random weights, use --set teacher.weights=random."
         ) from error
 
 
-def load_imagenet(network: SwinUNet, file: Path) -> None:
-    """Start the encoder from Swin-T's first blocks at each level, and the decoder from the same blocks."""
-    channels = network.encoder.embed.proj.in_channels
-    try:
-        swin = timm.create_model(
-            MODEL, pretrained=True, pretrained_cfg_overlay={"file": str(file)}, in_chans=channels
-        )
-    except (OSError, RuntimeError, KeyError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
-        raise InputError(f"{file}: not the weights of timm/{MODEL} ({str(error)[:200]}).") from error
-    assert isinstance(swin, SwinTransformer)
+def _start_transunet(network: TransUNet, hybrid: Any) -> None:
+    network.resnet.load_state_dict(hybrid.patch_embed.backbone.state_dict())
+    network.embed.load_state_dict(hybrid.patch_embed.proj.state_dict())
+    network.blocks.load_state_dict(hybrid.blocks.state_dict())
+    network.norm.load_state_dict(hybrid.norm.state_dict())
+    network.positions.data.copy_(resample_abs_pos_embed(hybrid.pos_embed.data[:, 1:], network.grid, None, 0))
+
+
+def _start_swin(network: SwinUNet, swin: Any) -> None:
+    """The encoder from Swin-T's first blocks at each level, and the decoder from the same blocks."""
     network.encoder.embed.load_state_dict(swin.patch_embed.state_dict())
     network.encoder.norm.load_state_dict(swin.norm.state_dict())
     for merge, stage in zip(network.encoder.merges, swin.layers, strict=True):

@@ -1,6 +1,7 @@
 """The page that `nnseg train` leaves beside the model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from nnseg_ext.atlas.atlas import Atlas
 from nnseg_ext.data.colours import colour
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.inference.checkpoints import read_checkpoint
+from nnseg_ext.inference.model import Experts
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.pipeline.selection import Selection
 from nnseg_ext.planning.frame import Frame
@@ -38,8 +40,10 @@ def report_file(model: Path) -> Path:
 
 
 def write_training_report(
-    file: Path, fold: Fold, selection: Selection, atlas: Atlas | None, options: Options
+    file: Path, folds: Sequence[Fold], selection: Selection, atlas: Atlas | None, options: Options
 ) -> None:
+    """Scores are over all folds. Curves and pictures are the first fold's."""
+    fold = folds[0]
     names, parts = fold.dataset.names, selection.composition
     legend = {name: colour(index) for index, name in enumerate(names.structures)}
     kept = [
@@ -50,19 +54,18 @@ def write_training_report(
         )
         for name in names.structures
     ]
-    doubt_table, doubts = (
-        _doubts(fold, legend, options) if fold.plans.pipeline.semi_supervised else (None, [])
-    )
+    doubt_table, doubts = _doubts(fold, legend, options) if fold.plans.pipeline.taught else (None, [])
     write_page(
         file,
         "training.html",
         fold=fold,
+        folds=[each.name for each in folds],
         kept=Table.of(["Structure", "Labelled by", "Pieces kept"], kept, text_columns=3),
         notes=selection.notes,
         scores=Table.of(["Structure", *selection.table], selection.rows()),
         decisions=Table.of(["", "Decision", "Why"], fold.plans.pipeline.decision_rows(), text_columns=3),
-        curves=figure_source(_curves, fold),
-        atlas=_atlas_views(fold, atlas, legend, options) if atlas and atlas.maps else None,
+        curves=figure_source(_curves, fold) if fold.stages else None,
+        atlas=_atlas_views(fold, atlas, legend, options) if atlas and atlas.maps and fold.stages else None,
         doubt_table=doubt_table,
         doubts=doubts,
         legend=legend,
@@ -87,7 +90,8 @@ def _atlas_views(fold: Fold, atlas: Atlas, legend: dict[str, str], options: Opti
     case = (split.validation or split.train)[0]
     scan, truth = dataset.read(dataset.cases[case])
     assert truth is not None
-    frame, placements = Frame.of(scan.grid), fold.segmenter(LOCATOR, options).place(atlas, scan)
+    locator = fold.segmenter(LOCATOR, Options(options.device, mirror=False))
+    frame, placements = Frame.of(scan.grid), Experts(locator, atlas, {}).locate(scan).placements
     coverage = atlas.coverage(placements, frame, truth.voxels)
     labels, heat = np.zeros(frame.shape, np.uint8), np.zeros(frame.shape, np.float32)
     for label, placement in placements.items():
@@ -142,7 +146,7 @@ def _doubts(fold: Fold, legend: dict[str, str], options: Options) -> tuple[Table
         )
         if len(views) < DOUBTS_SHOWN:
             scan, _ = dataset.read(dataset.cases[case])
-            labels = dataset.user_names.read_labels(pseudo_labels.file(case), on=scan.grid).voxels
+            labels = dataset.user_names.read_labels(fold.pseudo_files.file(case), on=scan.grid).voxels
             labels[labels == dataset.names.ignore] = 0
             point = busiest_point(labels == dataset.names.classes.get(weakest, -1))
             views.append(_Views(case, _pictures(scan, labels, legend, list(point))))

@@ -2,27 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from nnseg_ext.atlas.atlas import Atlas
-from nnseg_ext.data.components import keep_largest_pieces
-from nnseg_ext.data.volumes import Volume
-from nnseg_ext.evaluation.overlap import count_overlaps, mean_of_defined
-from nnseg_ext.inference.folder import assemble
-from nnseg_ext.inference.labelling import Labelling, fuse
+from nnseg_ext.evaluation.overlap import mean_of_defined
 from nnseg_ext.inference.model import Composition
-from nnseg_ext.inference.segmenter import Options
-from nnseg_ext.planning.plans import ISOTROPIC, TEACHER
-from nnseg_ext.progress import track
-from nnseg_ext.training.fold import Fold
+from nnseg_ext.pipeline.trial import EXPERT, Candidate, Trial
+from nnseg_ext.planning.plans import ISOTROPIC, REFINER, TEACHER
 
-EXPERT, MODEL, COVERAGE = "expert", "model", "atlas coverage"
+MODEL, COVERAGE = "model", "atlas coverage"
+# Skipping moves the tiles, which moves a score by about this much either way.
+SKIP_TOLERANCE = 0.002
 
-Candidate = tuple[str, bool]
-"""A configuration or EXPERT, and whether only its largest piece is kept."""
 Scores = Mapping[Candidate, Mapping[str, float]]
 """Mean validation Dice by structure."""
 
@@ -46,15 +37,14 @@ class Selection:
         ]
 
 
-def select(fold: Fold, atlas: Atlas | None, options: Options) -> Selection:
-    pipeline = fold.plans.pipeline
-    mapped = [
-        organ for organ in pipeline.experts if atlas and fold.dataset.names.classes[organ] in atlas.maps
-    ]
-    planned = Composition(base=ISOTROPIC, experts=mapped, largest_component=pipeline.largest_component)
+def select(trials: Sequence[Trial]) -> Selection:
+    """One choice for all folds, from all their validation cases."""
+    fold, planned = trials[0].fold, trials[0].planned
+    mapped = [organ for organ in planned.experts if all(organ in each.planned.experts for each in trials)]
+    planned = planned.model_copy(update={"experts": mapped})
     notes = [
         f"No expert for {organ}: no training case shows it whole."
-        for organ in pipeline.experts
+        for organ in fold.plans.pipeline.experts
         if organ not in mapped
     ]
     if not fold.split.validation:
@@ -62,8 +52,10 @@ def select(fold: Fold, atlas: Atlas | None, options: Options) -> Selection:
             planned, ["No patient was held out, so every planned stage is kept untested.", *notes]
         )
 
-    trial = _Trial(fold, atlas, options)
-    scores, coverage = trial.score_stages(planned)
+    cases = [case for trial in trials for case in trial.score_stages()]
+    candidates = dict.fromkeys(candidate for dice, _ in cases for candidate in dice)
+    scores = {candidate: _means([dice.get(candidate, {}) for dice, _ in cases]) for candidate in candidates}
+    coverage = _means([shares for _, shares in cases])
     composition, reasons = choose(scores, planned, fold.role)
     table = {
         EXPERT if source == EXPERT else fold.role(source): {
@@ -73,7 +65,25 @@ def select(fold: Fold, atlas: Atlas | None, options: Options) -> Selection:
         for source, cleaned in scores
         if not cleaned
     }
-    table[MODEL] = trial.score_model(composition)
+
+    def score(parts: Composition) -> dict[str, float]:
+        return _means([case for trial in trials for case in trial.score_model(parts)])
+
+    table[MODEL] = score(composition)
+    if (
+        fold.plans.pipeline.experts
+        and composition.base != REFINER
+        and len(composition.experts) < len(table[MODEL])
+    ):
+        skipping = composition.model_copy(update={"skips": True})
+        faster = score(skipping)
+        if losses := [name for name, dice in table[MODEL].items() if faster[name] < dice - SKIP_TOLERANCE]:
+            reasons.append(f"No tiles are skipped, as that lowers the Dice of: {', '.join(losses)}.")
+        else:
+            composition, table[MODEL] = skipping, faster
+            reasons.append(
+                "Tiles far from what the locator sees are skipped, which lowers no structure's Dice."
+            )
     return Selection(composition, notes + reasons, table | ({COVERAGE: coverage} if coverage else {}))
 
 
@@ -91,7 +101,7 @@ def choose(
         return scores[source, cleans(source, name)][name]
 
     structures = list(scores[ISOTROPIC, False])
-    bases = [source for source in (ISOTROPIC, TEACHER) if (source, False) in scores]
+    bases = [source for source in (ISOTROPIC, REFINER, TEACHER) if (source, False) in scores]
     means = {source: mean_of_defined([dice(source, name) for name in structures]) for source in bases}
     base = max(bases, key=means.__getitem__)
     notes = [
@@ -109,66 +119,9 @@ def choose(
     return Composition(base=base, experts=experts, largest_component=cleaned), notes
 
 
-@dataclass(frozen=True)
-class _Trial:
-    fold: Fold
-    atlas: Atlas | None
-    options: Options
-
-    def score_stages(self, planned: Composition) -> tuple[Scores, dict[str, float]]:
-        fold, names = self.fold, self.fold.dataset.names
-        model = assemble(fold.plans, names, planned, fold.weights, self.atlas, self.options)
-        bases = {TEACHER: fold.segmenter(TEACHER, self.options)} if TEACHER in fold.stages else {}
-        bases[ISOTROPIC] = model.base
-        dice: dict[Candidate, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        coverage: dict[str, list[float]] = defaultdict(list)
-
-        def record(
-            source: str, classes: np.ndarray, truth: np.ndarray, case: str, structures: list[str]
-        ) -> None:
-            for cleaned in (False, True):
-                if cleaned:
-                    keep_largest_pieces(classes, [names.classes[name] for name in structures])
-                overlaps = count_overlaps(truth, classes, names.ignore, fold.dataset.not_annotated(case))
-                for name in structures:
-                    dice[source, cleaned][name].append(overlaps[names.classes[name]].dice)
-
-        for case in track(fold.split.validation, "Choosing stages"):
-            scan, truth = self._read(case)
-            for source, base in bases.items():
-                record(source, base.label(base.prepare(scan)).classes, truth, case, list(names.structures))
-            if model.experts and planned.experts:
-                prepared = model.base.prepare(scan)
-                labels = [names.classes[organ] for organ in planned.experts]
-                placements = model.experts.place(scan)
-                claims = list(model.experts.claims(prepared, placements, labels))
-                for organ, label in zip(planned.experts, labels, strict=True):
-                    own = [claim for claim in claims if claim.label == label]
-                    record(EXPERT, fuse(Labelling.empty(truth.shape), (), own), truth, case, [organ])
-                on_frame = prepared.frame.labels_from_scan(truth, names.ignore)
-                shares = model.experts.atlas.coverage(placements, prepared.frame, on_frame)
-                for organ, label in zip(planned.experts, labels, strict=True):
-                    coverage[organ].append(shares.get(label, math.nan))
-        return {candidate: _means(values) for candidate, values in dice.items()}, _means(coverage)
-
-    def score_model(self, composition: Composition) -> dict[str, float]:
-        fold, names = self.fold, self.fold.dataset.names
-        model = assemble(fold.plans, names, composition, fold.weights, self.atlas, self.options)
-        overlaps = []
-        for case in track(fold.split.validation, "Scoring the model"):
-            scan, truth = self._read(case)
-            overlaps.append(
-                count_overlaps(truth, model.segment(scan), names.ignore, fold.dataset.not_annotated(case))
-            )
-        return _means(
-            {name: [case[label].dice for case in overlaps] for name, label in names.classes.items()}
-        )
-
-    def _read(self, case: str) -> tuple[Volume, np.ndarray]:
-        scan, labels = self.fold.dataset.read(self.fold.dataset.cases[case])
-        assert labels is not None
-        return scan, labels.voxels
-
-
-def _means(scores: Mapping[str, list[float]]) -> dict[str, float]:
+def _means(cases: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    scores = defaultdict(list)
+    for case in cases:
+        for name, score in case.items():
+            scores[name].append(score)
     return {name: mean_of_defined(values) for name, values in scores.items()}

@@ -1,29 +1,31 @@
 """`nnseg train`: every planned stage, then the choice among them, then the model folder."""
 
-import contextlib
-import io
 import logging
 import math
 import time
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
-from nnunetv2.run.run_training import get_trainer_from_args, maybe_load_checkpoint
 
 from nnseg_ext.data.files import digest
+from nnseg_ext.data.locks import locked
 from nnseg_ext.data.workspace import Workspace
-from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST, read_checkpoint
-from nnseg_ext.inference.folder import check_destination, save_model
+from nnseg_ext.errors import InputError, enough_memory
+from nnseg_ext.inference.folder import Trained, check_destination, save_model
 from nnseg_ext.inference.segmenter import Options
-from nnseg_ext.networks.devices import choose_device
+from nnseg_ext.pipeline.card import model_card
+from nnseg_ext.pipeline.jobs import Engine, Job
 from nnseg_ext.pipeline.report import report_file, write_training_report
 from nnseg_ext.pipeline.selection import Selection, select
-from nnseg_ext.planning.plans import PLANS_NAME, Plans
+from nnseg_ext.pipeline.stage_jobs import stage_jobs
+from nnseg_ext.pipeline.trial import Trial
+from nnseg_ext.planning.plans import Plans
 from nnseg_ext.planning.settings import format_duration
 from nnseg_ext.planning.splits import FoldName
 from nnseg_ext.progress import print_table
 from nnseg_ext.training.fold import Fold
-from nnseg_ext.training.fold_atlas import fold_atlas
 
 log = logging.getLogger(__name__)
 
@@ -31,73 +33,91 @@ log = logging.getLogger(__name__)
 def train(
     dataset: int | str,
     out: Path,
-    fold: FoldName = 0,
-    device: str | None = None,
+    folds: Sequence[FoldName] = (0,),
+    engine: Engine | None = None,
     workspace: Workspace | None = None,
 ) -> Selection:
-    """Train what is not trained yet, keep what wins on validation, and write the model to `out`."""
-    workspace, chosen = workspace or Workspace.from_environment(), choose_device(device)
-    context = Fold(workspace, Plans.read(workspace.preprocessed / workspace.dataset_name(dataset)), fold)
-    names = context.dataset.user_names
-    origin = digest([context.signature(configuration) for configuration in context.stages])
-    check_destination(out, origin)
-    pending = [configuration for configuration in context.stages if not _is_trained(context, configuration)]
-    if len(pending) < len(context.stages):
-        log.info(f"Already trained: {', '.join(name for name in context.stages if name not in pending)}")
+    """Train what is unfinished or out of date, keep what wins on validation, and write the model to `out`.
 
-    for configuration in pending:
-        expected = format_duration(context.plans.recipe(configuration).expected_seconds)
-        log.info(f"Training the {context.role(configuration)} (about {expected})")
-        started = time.monotonic()
-        _train_stage(context, configuration, chosen)
-        log.info(f"  done in {format_duration(time.monotonic() - started)}")
+    The model of several folds is their ensemble.
+    """
+    workspace, engine = workspace or Workspace.from_environment(), engine or Engine()
+    plans = Plans.read(workspace.preprocessed / workspace.dataset_name(dataset))
+    contexts = [Fold(workspace, plans, name) for name in dict.fromkeys(folds)]
+    if len(contexts) > 1 and not all(context.split.validation for context in contexts):
+        raise InputError(
+            "Several folds need validation patients in each, or they would be the same. Give one."
+        )
+    check_destination(out, _origin(contexts))
+    contexts[0].refresh()
 
-    atlas = fold_atlas(context, chosen) if context.plans.pipeline.experts else None
-    selection = select(context, atlas, Options(chosen))
-    scores = {
-        column: {name: None if math.isnan(score) else round(score, 4) for name, score in values.items()}
-        for column, values in selection.table.items()
-    }
-    report = {
-        "notes": selection.notes,
-        "validation_cases": len(context.split.validation),
-        "validation": scores,
-    }
-    save_model(out, context.plans, names, selection.composition, context.weights, atlas, origin, report)
-    write_training_report(report_file(out), context, selection, atlas, Options(chosen))
+    jobs: list[Job] = []
+    for context in contexts:
+        own = stage_jobs(context, engine.width)
+        if len(contexts) > 1:
+            title = f"{context.dataset_name} fold {context.name} validation"
+            own.append(Job(title, partial(_validate, context), tuple(job.name for job in own)))
+        jobs += own
+    jobs.append(
+        Job(
+            "model",
+            partial(_write_model_and_report, contexts, out.absolute()),
+            tuple(job.name for job in jobs),
+        )
+    )
+    selection: Selection = engine.run(jobs, workspace.results / contexts[0].dataset_name / "slurm")["model"]
 
     if selection.table:
-        title = (
-            f"Dice in % on the validation cases ({len(context.split.validation)}), which also made the choice"
-        )
+        cases = sum(len(context.split.validation) for context in contexts)
+        title = f"Dice in % on the validation cases ({cases}), which also made the choice"
         print_table(title, ("Structure", *selection.table), selection.rows())
     for note in (*selection.notes, f"The model is in {out}, and its report is {report_file(out)}"):
         log.info(note)
     return selection
 
 
-def _is_trained(fold: Fold, configuration: str) -> bool:
-    """Also refuses, before anything trains, a checkpoint that other plans left behind."""
-    files = [file for name in (FINAL, LATEST, BEST) if (file := fold.folder(configuration) / name).exists()]
-    if files:
-        fold.check(read_checkpoint(files[0]), configuration, files[0])
-    return bool(files) and files[0].name == FINAL
+def write_model(folds: Sequence[Fold], out: Path, device: torch.device, origin: str) -> Selection:
+    """It may follow an earlier model of the same `origin` in `out`, and no other."""
+    trials, first = [Trial(fold, Options(device)) for fold in folds], folds[0]
+    with enough_memory("Validation", "Free some, or plan with a coarser spacing."):
+        selection = select(trials)
+    scores = {
+        column: {name: None if math.isnan(score) else round(score, 4) for name, score in values.items()}
+        for column, values in selection.table.items()
+    }
+    cases = sum(len(fold.split.validation) for fold in folds)
+    runs = [[fold.run(stage) for stage in fold.stages] or fold.dataset.case_signatures for fold in folds]
+    facts = {
+        "origin": origin,
+        "runs": digest(runs),
+        "folds": [fold.name for fold in folds],
+        "report": {"notes": selection.notes, "validation_cases": cases, "validation": scores},
+    }
+    # Each fold's atlas is made from most of the same cases, so one serves the ensemble.
+    trained = Trained(
+        first.plans,
+        first.dataset.user_names,
+        selection.composition,
+        lambda name: [fold.weights(name) for fold in folds],
+        trials[0].atlas,
+    )
+    with locked(first.workspace.results / first.dataset_name, wait=True):
+        save_model(out, trained, facts, first.dataset.description, model_card(folds, selection))
+    return selection
 
 
-def _train_stage(fold: Fold, configuration: str, device: torch.device) -> None:
-    """As `nnUNetv2_train --c` would, without its chatter."""
-    torch.backends.cudnn.benchmark = True
-    with fold.workspace.activated():
-        with contextlib.redirect_stdout(io.StringIO()):
-            trainer = get_trainer_from_args(
-                fold.dataset_name,
-                configuration,
-                fold.name,
-                fold.stages[configuration],
-                PLANS_NAME,
-                True,
-                device,
-            )
-            trainer.quiet = True
-            maybe_load_checkpoint(trainer, continue_training=True, validation_only=False)
-        trainer.run_training()
+def _write_model_and_report(folds: Sequence[Fold], out: Path, device: torch.device) -> Selection:
+    started, options = time.monotonic(), Options(device)
+    selection = write_model(folds, out, device, _origin(folds))
+    write_training_report(report_file(out), folds, selection, Trial(folds[0], options).atlas, options)
+    log.info(f"  validation, the model and its report took {format_duration(time.monotonic() - started)}")
+    return selection
+
+
+def _origin(folds: Sequence[Fold]) -> str:
+    """The same for a training that goes on, or that follows a corrected label."""
+    return digest([folds[0].plans.content, [fold.name for fold in folds]])
+
+
+def _validate(fold: Fold, device: torch.device) -> None:
+    Trial(fold, Options(device)).score_stages()

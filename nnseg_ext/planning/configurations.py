@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
 from nnunetv2.experiment_planning.experiment_planners.default_experiment_planner import ExperimentPlanner
+from nnunetv2.experiment_planning.experiment_planners.residual_unets.residual_encoder_unet_planners import (
+    ResEncUNetPlanner,
+)
 from nnunetv2.preprocessing.resampling.resample_torch import resample_torch_fornnunet
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 
 from nnseg_ext.errors import InputError
 from nnseg_ext.networks import unpadded_unet
-from nnseg_ext.networks.swin_unet import SwinUNet
+from nnseg_ext.networks.build import NETWORKS
 from nnseg_ext.planning.fingerprint import Fingerprint
-from nnseg_ext.planning.plans import PLANS_NAME, TEACHER
+from nnseg_ext.planning.plans import PLANS_NAME
 
 NNUNET_MEMORY_GB = 8
 NNUNET_WIDTH = 32
@@ -22,6 +27,28 @@ NNUNET_WIDTH = 32
 RESERVED_GB = 1.5
 
 Configuration = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a network with a fixed number of levels can take."""
+
+    edge_multiple: int
+    longest_edge: int
+    """At least. Normalising takes more than one voxel at the bottom."""
+    width_multiple: int
+    published_width: int
+    has_imagenet: bool = False
+
+
+SIZES = {
+    "swin": Sizes(32, 32, 3, 96, has_imagenet=True),
+    "transunet": Sizes(16, 32, 3, 96, has_imagenet=True),
+    "utnet": Sizes(16, 32, 4, 32),
+    "swin3d": Sizes(32, 32, 3, 96),
+    "swinunetr": Sizes(32, 64, 12, 48),
+    "unetr": Sizes(16, 16, 1, 16),
+}
 
 
 class ConfigurationPlanner(ExperimentPlanner):
@@ -35,20 +62,19 @@ class ConfigurationPlanner(ExperimentPlanner):
         self.memory_gb = min(NNUNET_MEMORY_GB, max(memory_gb - RESERVED_GB, 1))
         self.max_voxels = math.inf
 
-    def unet(self, name: str, spacing: float, width: int, size: float | Sequence[int]) -> Configuration:
+    def unet(
+        self, name: str, spacing: float, width: int, size: float | Sequence[int], dimensions: int = 3
+    ) -> Configuration:
         """`size` is a patch, or the most voxels that a patch may have."""
-        median_shape = np.maximum(np.round(self.extent / spacing), 1).astype(int).tolist()
+        whole_shape = np.maximum(np.round(self.extent / spacing), 1).astype(int).tolist()
+        median_shape = whole_shape[-dimensions:]
         self.UNet_base_num_features = width
         if isinstance(size, Sequence):
             start, self.max_voxels, self.UNet_vram_target_GB = list(size), math.inf, 1e6
         else:
             start, self.max_voxels, self.UNet_vram_target_GB = median_shape, size, self.memory_gb
         configuration = self.get_plans_for_configuration(
-            [spacing] * 3,
-            start,
-            self.generate_data_identifier(name),
-            math.prod(median_shape) * self.scans,
-            {},
+            [spacing] * dimensions, start, f"{PLANS_NAME}_{name}", math.prod(whole_shape) * self.scans, {}
         )
         return configuration | {
             "patch_size": [int(edge) for edge in configuration["patch_size"]],
@@ -62,18 +88,24 @@ class ConfigurationPlanner(ExperimentPlanner):
         return self.unet(name, spacing, width, patch) | {
             "patch_size": list(patch),
             "halo": unpadded_unet.HALO,
-            "architecture": _architecture(unpadded_unet.UnpaddedUNet, {"width": width}),
+            "architecture": _architecture("unpadded", {"width": width}),
         }
 
-    def swin(self, spacing: float, width: int, patch: Sequence[int], window: int) -> Configuration:
+    def transformer(
+        self, name: str, network: str, spacing: float, width: int, patch: Sequence[int], window: int | None
+    ) -> Configuration:
+        """One of `SIZES`, with its patch and width rounded up to what it can take."""
+        if len(patch) == 3 and find_spec("monai") is None:
+            raise InputError(f'The network {network} needs MONAI. In the clone, run: pip install ".[monai]"')
+        sizes, edges = SIZES[network], [_round_up(edge, SIZES[network].edge_multiple) for edge in patch]
+        edges[int(np.argmax(patch))] = max(*edges, sizes.longest_edge)
+        settings: dict[str, Any] = {"size": edges, "width": _round_up(width, sizes.width_multiple)}
+        if network == "swin":
+            # A window that does not divide the slice would spend attention on padding.
+            settings["window"] = window or 7 + any(edge % (7 * sizes.edge_multiple) for edge in edges)
         # Normalisation and resampling are as for any other configuration.
-        common = self.unet(TEACHER, spacing, width, (8, 8, 8))
-        return common | {
-            "patch_size": list(patch),
-            "spacing": [spacing] * 2,
-            "median_image_size_in_voxels": common["median_image_size_in_voxels"][1:],
-            "architecture": _architecture(SwinUNet, {"size": list(patch), "width": width, "window": window}),
-        }
+        common = self.unet(name, spacing, width, [8] * len(patch), len(patch))
+        return common | {"patch_size": edges, "architecture": _architecture(network, settings)}
 
     def static_estimate_VRAM_usage(
         self, patch: Sequence[int], channels: int, classes: int, name: str, settings: dict, imports: tuple
@@ -92,10 +124,17 @@ class ConfigurationPlanner(ExperimentPlanner):
         return _linear(is_seg=False)
 
 
+class ResidualPlanner(ConfigurationPlanner, ResEncUNetPlanner):
+    """The same, for nnU-Net's residual encoder."""
+
+
 def _linear(is_seg: bool) -> tuple[Any, dict[str, bool]]:
     return resample_torch_fornnunet, {"is_seg": is_seg, "force_separate_z": False}
 
 
-def _architecture(network: type, settings: dict[str, Any]) -> dict[str, Any]:
-    name = f"{network.__module__}.{network.__name__}"
-    return {"network_class_name": name, "arch_kwargs": settings, "_kw_requires_import": []}
+def _architecture(network: str, settings: dict[str, Any]) -> dict[str, Any]:
+    return {"network_class_name": NETWORKS[network], "arch_kwargs": settings, "_kw_requires_import": []}
+
+
+def _round_up(number: float, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple

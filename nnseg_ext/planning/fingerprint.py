@@ -1,16 +1,16 @@
 """What the planner knows of a data set: nnU-Net's fingerprint, from annotated voxels only, and more."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
 
 from nnseg_ext.data.dataset import Case, Dataset
-from nnseg_ext.data.files import digest
+from nnseg_ext.data.files import digest, remembered
 from nnseg_ext.data.grid import Grid, bounding_box
 from nnseg_ext.data.sparse import annotated_slices
-from nnseg_ext.data.volumes import in_hounsfield_units
+from nnseg_ext.data.volumes import Volume, in_hounsfield_units
 from nnseg_ext.errors import InputError, Problems
 from nnseg_ext.planning.structures import Shape, measure_shapes
 from nnseg_ext.progress import map_cases
@@ -91,14 +91,17 @@ class Fingerprint:
         }
 
 
-def take_fingerprint(dataset: Dataset) -> Fingerprint:
-    cases = list(dataset.cases.values())
+def take_fingerprint(dataset: Dataset, records: Path) -> Fingerprint:
+    """Each case's facts are kept in the folder `records`, and measured again only when it changes."""
+    cases, signatures = list(dataset.cases.values()), dataset.case_signatures
     samples = INTENSITY_SAMPLES // sum(case.label is not None for case in cases)
     problems = Problems()
 
     def measure(case: Case) -> CaseFacts | None:
         with problems.caught():
-            return _measure(dataset, case, samples)
+            source = [signatures[case.name], dataset.description, case.label and samples]
+            facts = remembered(records / case.name, source, lambda: _measure(dataset, case, samples))
+            return replace(facts, case=case)
         return None
 
     measured = [facts for facts in map_cases(measure, cases, "Fingerprint") if facts]
@@ -108,24 +111,27 @@ def take_fingerprint(dataset: Dataset) -> Fingerprint:
     return Fingerprint(measured)
 
 
+def content_hash(scan: Volume) -> str:
+    return digest(scan.voxels[:, ::2, ::4, ::4].astype(np.float32).tobytes())
+
+
 def _measure(dataset: Dataset, case: Case, samples: int) -> CaseFacts:
     scan, labels = dataset.read(case)
     box = scan.nonzero_box()
     if box is None:
         raise InputError(f"{case.images[0]}: every voxel is zero. Remove it or export it again.")
     shape = scan.voxels[0][box].shape
-    content = digest(scan.voxels[:, ::2, ::4, ::4].astype(np.float32).tobytes())
+    content = content_hash(scan)
     if labels is None:
         return CaseFacts(case, scan.grid, shape, content, in_hounsfield_units(scan))
 
     ignore = dataset.names.ignore
     # nnU-Net would count ignored voxels, most of them air, as foreground.
-    foreground = (labels.voxels > 0) & (labels.voxels != ignore)
-    intensities = None
-    if drawn := bounding_box(foreground):
-        intensities, _ = DatasetFingerprintExtractor.collect_foreground_intensities(
-            foreground[drawn][None], scan.voxels[(slice(None), *drawn)], num_samples=samples
-        )
+    drawn = tuple(bounding_box(labels.voxels) or ())
+    values = scan.voxels[(slice(None), *drawn)][
+        :, (labels.voxels[drawn] > 0) & (labels.voxels[drawn] != ignore)
+    ]
+    intensities = np.random.default_rng(0).choice(values, samples, axis=1) if values.size else None
     if not (annotated := int(annotated_slices(labels.voxels[box], ignore).sum())):
         raise InputError(f"{case.label}: no voxel is annotated. Move its scan to imagesUnlabeled.")
     return CaseFacts(
@@ -136,7 +142,7 @@ def _measure(dataset: Dataset, case: Case, samples: int) -> CaseFacts:
         in_hounsfield_units(scan),
         annotated,
         class_voxels=dataset.names.count(labels.voxels).sum(axis=0),
-        intensities=None if intensities is None else np.array(intensities),
+        intensities=intensities,
         shapes=measure_shapes(labels, ignore),
     )
 

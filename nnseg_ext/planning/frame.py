@@ -1,14 +1,14 @@
 """The grid that a network works on, and the way between it and a scan's own grid."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import torch
-from nnunetv2.preprocessing.resampling.resample_torch import resample_torch_simple
-from torch.nn import functional
 
-from nnseg_ext.data.grid import Box, Grid, whole
+from nnseg_ext.data.grid import Box, Grid, relative, whole
+from nnseg_ext.planning.resampling import Interpolation, resample_labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +19,7 @@ class Frame:
     scan_spacing: tuple[float, ...]
     crop: Box
     shape: tuple[int, ...]
+    way_back: Interpolation = field(default_factory=Interpolation)
 
     @classmethod
     def of(cls, grid: Grid) -> "Frame":
@@ -41,10 +42,7 @@ class Frame:
     def labels_from_scan(self, classes: np.ndarray, ignore: int) -> np.ndarray:
         """Resample labels as nnU-Net does, but carry every annotated slice to its nearest target slice."""
         cropped = classes[self.crop]
-        # int16, as the resampler writes -1 and counts in signed integers.
-        resampled = resample_torch_simple(
-            cropped[None].astype(np.int16), self.shape, is_seg=True, num_threads=torch.get_num_threads()
-        )[0].astype(np.uint8)
+        resampled = resample_labels(cropped, self.shape)
         if cropped.max() != ignore:
             return resampled
         for axis in (2, 1, 0):
@@ -57,29 +55,35 @@ class Frame:
         targets = _nearest(self.crop_shape[0], self.shape[0])[sources]
         return int(np.sum((np.diff(targets) == 0) & (np.diff(sources) > 1)))
 
-    def to_scan(self, values: torch.Tensor, box: Box) -> tuple[torch.Tensor, Box]:
-        """Interpolate (channel, z, y, x) values over `box` linearly onto the scan's grid.
+    def in_scan(self, box: Box) -> Box:
+        """The scan's voxels that depend on nothing outside `box`."""
+        sides = []
+        for side, crop, (first, last) in zip(box, self.crop, self._sources, strict=True):
+            start = bisect_left(first, side.start)
+            sides.append(slice(crop.start + start, crop.start + max(bisect_left(last, side.stop), start)))
+        return tuple(sides)
 
-        Returns them with their box in the scan: the voxels that depend on nothing outside `box`.
-        """
-        target = []
-        for axis, (side, weights) in enumerate(zip(box, self._weights, strict=True)):
-            covered = torch.nonzero(weights[:, side].sum(dim=1) > 1 - 1e-5)[:, 0]
-            first = self.crop[axis].start + (int(covered[0]) if len(covered) else 0)
-            target.append(slice(first, first + len(covered)))
+    def to_scan(self, values: torch.Tensor, box: Box) -> tuple[torch.Tensor, Box]:
+        """Interpolate (channel, z, y, x) values over `box` onto the scan, and return them with their box."""
+        target = self.in_scan(box)
         along_z, along_y, along_x = (
-            weights[inside.start - crop.start : inside.stop - crop.start, side]
-            for weights, inside, crop, side in zip(self._weights, target, self.crop, box, strict=True)
+            weights[inside, side].to(values.device)
+            for weights, inside, side in zip(self._weights, relative(target, self.crop), box, strict=True)
         )
         planes = (along_z @ values.float().flatten(2)).unflatten(2, values.shape[2:])
-        return along_y @ (planes @ along_x.T), tuple(target)
+        return along_y @ (planes @ along_x.T), target
 
     @cached_property
     def _weights(self) -> list[torch.Tensor]:
-        """For each axis, the (scan voxel, own voxel) matrix of linear interpolation."""
+        return self.way_back.matrices(self.shape, self.crop_shape)
+
+    @cached_property
+    def _sources(self) -> list[tuple[list[int], list[int]]]:
+        """For each axis, the first and the last own voxel behind each voxel of the scan."""
+        used = [weights.numpy() != 0 for weights in self._weights]
         return [
-            functional.interpolate(torch.eye(own)[None], size=scan, mode="linear")[0].T.contiguous()
-            for own, scan in zip(self.shape, self.crop_shape, strict=True)
+            (each.argmax(axis=1).tolist(), (each.shape[1] - 1 - each[:, ::-1].argmax(axis=1)).tolist())
+            for each in used
         ]
 
 

@@ -9,15 +9,17 @@ from typing import Any, Protocol
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from nnseg_ext.errors import InputError
+from nnseg_ext.errors import enough_memory
 from nnseg_ext.networks.build import build_network
 from nnseg_ext.networks.devices import low_precision, mixed_precision
+from nnseg_ext.networks.speed import for_training
 
 # Cropping, augmentation and the loss, which the trial leaves out.
 STEP_OVERHEAD = 1.15
-# A CPU would need minutes to try a step past this, so its time is worked out from a matrix product's.
-MAX_CPU_TRIAL_FLOPS = 2e12
-CONVOLUTION_EFFICIENCY = 0.4
+# A CPU is slow to try a step past this, so its time is worked out from a matrix product's.
+MAX_CPU_TRIAL_FLOPS = 5e11
+CONVOLUTION_EFFICIENCY = 0.6
+TRIAL_SECONDS = 0.6
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,9 @@ class Hardware(Protocol):
     is_gpu: bool
     memory_gb: float
 
-    def speed(self, configuration: dict[str, Any], channels: int, classes: int) -> Speed: ...
+    def speed(self, configuration: dict[str, Any], channels: int, classes: int, stock: bool = False) -> Speed:
+        """With `stock`, as nnU-Net's own trainer would run it."""
+        ...
 
 
 class LocalHardware:
@@ -47,17 +51,16 @@ class LocalHardware:
         self.name += f", {str(low_precision(device) or torch.float32).removeprefix('torch.')}"
         self._known: dict[str, Speed] = {}
 
-    def speed(self, configuration: dict[str, Any], channels: int, classes: int) -> Speed:
+    def speed(self, configuration: dict[str, Any], channels: int, classes: int, stock: bool = False) -> Speed:
         shape = (configuration["batch_size"], channels, *configuration["patch_size"])
-        key = repr((configuration["architecture"], shape, classes))
+        key = repr((configuration["architecture"], shape, classes, stock))
         if key not in self._known:
-            self._known[key] = self._extrapolate(configuration, shape, classes) or self._try(
-                configuration, shape, classes
-            )
+            arguments = configuration, shape, classes, stock and not self.is_gpu
+            self._known[key] = self._extrapolate(*arguments) or self._try(*arguments)
         return self._known[key]
 
     def _extrapolate(
-        self, configuration: dict[str, Any], shape: tuple[int, ...], classes: int
+        self, configuration: dict[str, Any], shape: tuple[int, ...], classes: int, plain: bool
     ) -> Speed | None:
         if self.is_gpu:
             return None
@@ -67,42 +70,36 @@ class LocalHardware:
         if (flops := 3 * counter.get_total_flops()) < MAX_CPU_TRIAL_FLOPS:
             return None
         matrix = torch.ones(2048, 2048, device=self.device)
-        with mixed_precision(self.device):
+        with mixed_precision(self.device, not plain):
             rate = 2 * len(matrix) ** 3 / _seconds(lambda: matrix @ matrix)
         step = flops / (rate * CONVOLUTION_EFFICIENCY)
         return Speed(step, step / (3 * shape[0]))
 
-    def _try(self, configuration: dict[str, Any], shape: tuple[int, ...], classes: int) -> Speed:
-        network = build_network(configuration, shape[1], classes).to(self.device)
+    def _try(self, configuration: dict[str, Any], shape: tuple[int, ...], classes: int, plain: bool) -> Speed:
+        network = build_network(configuration, shape[1], classes)
+        network = network.to(self.device) if plain else for_training(network, self.device)
         optimizer = torch.optim.AdamW(network.parameters(), fused=True)
         patches = torch.randn(shape, device=self.device)
 
         def step() -> torch.Tensor:
             optimizer.zero_grad()
-            with mixed_precision(self.device):
+            with mixed_precision(self.device, not plain):
                 loss = -network(patches).float().log_softmax(dim=1)[:, 0].mean()
             loss.backward()
             optimizer.step()
             return loss
 
-        @torch.inference_mode()
-        def tile() -> torch.Tensor:
-            with mixed_precision(self.device):
-                return network.eval()(patches[:1])
-
-        try:
-            return Speed(_seconds(step) * STEP_OVERHEAD, _seconds(tile))
-        except torch.OutOfMemoryError as error:
-            raise InputError(
-                f"Batches of shape {shape} do not fit in the memory of {self.name}. Free it, or --set a "
-                "smaller patch, batch or width."
-            ) from error
+        with enough_memory(
+            f"Batches of shape {shape} on {self.name}", "Free it, or --set a smaller patch, batch or width."
+        ):
+            seconds = _seconds(step)
+        return Speed(seconds * STEP_OVERHEAD, seconds / (3 * shape[0]))
 
 
 def _seconds(work: Callable[[], torch.Tensor]) -> float:
     """The median of a few runs, after one that pays for choosing kernels."""
     times: list[float] = []
-    while len(times) < 4 or (sum(times[1:]) < 0.5 and len(times) < 10):
+    while len(times) < 2 or (sum(times[1:]) < TRIAL_SECONDS and len(times) < 10):
         start = time.perf_counter()
         work().sum().item()  # Waits for the device.
         times.append(time.perf_counter() - start)

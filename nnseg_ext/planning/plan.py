@@ -1,31 +1,28 @@
 """`nnseg plan`: fingerprint, plans and preprocessing."""
 
 import logging
-import shutil
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
-from nnseg_ext.data.dataset import Case, Dataset
-from nnseg_ext.data.files import read_json, staged, write_json
-from nnseg_ext.data.sparse import annotated_slices
+from nnseg_ext.data.dataset import Dataset
+from nnseg_ext.data.files import RECORDS, read_json, write_json
+from nnseg_ext.data.locks import LOCK, locked
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError
 from nnseg_ext.networks.devices import choose_device
-from nnseg_ext.planning.fingerprint import take_fingerprint
+from nnseg_ext.planning.fingerprint import Fingerprint, take_fingerprint
 from nnseg_ext.planning.hardware import Hardware, LocalHardware
 from nnseg_ext.planning.planner import Planner
-from nnseg_ext.planning.plans import ISOTROPIC, PLANS_NAME, Plans
-from nnseg_ext.planning.preprocessing import Preprocessor
+from nnseg_ext.planning.plans import PLANS_NAME, Plans
+from nnseg_ext.planning.refresh import preprocess, remove_other_cases
 from nnseg_ext.planning.settings import Settings, load_settings
 from nnseg_ext.planning.splits import SPLITS_FILE, Cohort, write_splits
-from nnseg_ext.planning.store import Store
-from nnseg_ext.progress import map_cases, print_table
+from nnseg_ext.progress import print_table
 
 log = logging.getLogger(__name__)
 
 # Preprocessing and the speed trials, as measured against the fingerprint of the same scans.
-PREPROCESSING_PER_FINGERPRINT, TRIAL_SECONDS = 5, 15
+PREPROCESSING_PER_FINGERPRINT, TRIAL_SECONDS = 2, 10
 
 
 def plan(
@@ -47,30 +44,47 @@ def plan(
     raw = Dataset(workspace.raw / workspace.dataset_name(dataset))
     folder = workspace.preprocessed / raw.folder.name
 
-    fingerprint = take_fingerprint(raw)
+    with locked(folder):
+        # A stage that is training reads the files which this would replace.
+        for lock in (workspace.results / raw.folder.name).glob(f"*__{PLANS_NAME}__*/fold_*/{LOCK}"):
+            with locked(lock.parent):
+                pass
+        fingerprint = describe(raw, folder)
+        spent += (time.monotonic() - started) * (1 + PREPROCESSING_PER_FINGERPRINT) + TRIAL_SECONDS
+        planner = Planner(raw, fingerprint, settings, hardware, budget, spent)
+        with workspace.activated():
+            plans = planner.plan()
+        print_table(f"Plans for {raw.folder.name}", ("", "Decision", "Why"), plans.pipeline.decision_rows())
+        file = write_plans(raw, planner.cohort, plans, folder, settings.folds)
+    log.info(f"Plans are in {file}")
+    if any((workspace.results / raw.folder.name).glob(f"*__{PLANS_NAME}__*/fold_*/*.pth")):
+        log.warning("Stages that were trained with earlier plans train again if their plans have changed.")
+    return plans
+
+
+def describe(raw: Dataset, folder: Path) -> Fingerprint:
+    """Take the fingerprint, and leave it in the preprocessed folder, where nnU-Net's planner looks."""
+    fingerprint = take_fingerprint(raw, folder / RECORDS / "fingerprint")
     # nnU-Net's own planner shares this file, so it describes what the data set's own reader sees.
     if not (shared := folder / "dataset_fingerprint.json").exists():
         reoriented = "Reorient" in raw.description.get("overwrite_image_reader_writer", "")
         write_json(shared, fingerprint.for_nnunet(reoriented))
-    spent += (time.monotonic() - started) * (1 + PREPROCESSING_PER_FINGERPRINT) + TRIAL_SECONDS
-    planner = Planner(raw, fingerprint, settings, hardware, budget, spent)
-    with workspace.activated():
-        plans = planner.plan()
-    splits = _splits(folder, planner.cohort, settings.folds) if plans.pipeline.validates else None
-    print_table(f"Plans for {raw.folder.name}", ("", "Decision", "Why"), plans.pipeline.decision_rows())
+    return fingerprint
 
+
+def write_plans(raw: Dataset, cohort: Cohort, plans: Plans, folder: Path, folds: int) -> Path:
+    """Preprocess for the plans, and write them with their folds."""
+    splits = _splits(folder, cohort, folds) if plans.pipeline.validates else None
     # Without the plans file nothing trains, so preprocessing that was cut short is never used.
-    file = folder / f"{PLANS_NAME}.json"
-    file.unlink(missing_ok=True)
-    names = [*planner.cohort.labelled, *(planner.cohort.unlabelled if plans.pipeline.semi_supervised else ())]
-    _preprocess(raw, [raw.cases[name] for name in names], plans, folder)
-    write_splits(folder, planner.cohort, splits)
+    file = folder / f"{plans.name}.json"
+    if file.exists() and read_json(file) != plans.content:
+        file.unlink()
+    remove_other_cases(cohort, plans, folder)
+    preprocess(raw, cohort, plans, folder)
+    write_splits(folder, cohort, splits)
     write_json(folder / "dataset.json", raw.description)
     write_json(file, plans.content)
-    log.info(f"Plans are in {file}")
-    if any((workspace.results / raw.folder.name).glob(f"*__{PLANS_NAME}__*/fold_*/*.pth")):
-        log.warning("Stages that were trained with earlier plans continue only if their plans are unchanged.")
-    return plans
+    return file
 
 
 def _splits(folder: Path, cohort: Cohort, folds: int) -> list[dict[str, list[str]]]:
@@ -86,26 +100,3 @@ def _splits(folder: Path, cohort: Cohort, folds: int) -> list[dict[str, list[str
             f"{file}: no fold has {', '.join(unused)}. Add them, or delete the file for new folds."
         )
     return splits
-
-
-def _preprocess(raw: Dataset, cases: Sequence[Case], plans: Plans, folder: Path) -> None:
-    names = [name for name, own in plans.content["configurations"].items() if "data_identifier" in own]
-    targets = {name: (Preprocessor(plans, name), Store(folder, plans, name)) for name in names}
-    for _, store in targets.values():
-        for old in (store.labelled, store.unlabelled):
-            shutil.rmtree(old, ignore_errors=True)
-
-    def preprocess(case: Case) -> None:
-        scan, labels = raw.read(case)
-        for name, (preprocessor, store) in targets.items():
-            prepared = preprocessor.prepare(scan)
-            store.save(case.name, prepared, labels.voxels if labels else None)
-            if labels and name == ISOTROPIC:
-                annotated = annotated_slices(labels.voxels, raw.names.ignore)
-                if collisions := prepared.frame.slice_collisions(annotated):
-                    log.warning(f"{case.name}: {collisions} annotated slices collide with another in {name}.")
-        if case.label:
-            with staged(folder / "gt_segmentations" / f"{case.name}{raw.ending}") as draft:
-                shutil.copyfile(case.label, draft)
-
-    map_cases(preprocess, cases, "Preprocessing")

@@ -11,14 +11,31 @@ from nnseg_ext.data.dataset import Dataset
 from nnseg_ext.data.grid import LEFT_RIGHT_AXIS
 from nnseg_ext.data.volumes import NIFTI_ENDINGS
 from nnseg_ext.errors import InputError
-from nnseg_ext.networks import imagenet
 from nnseg_ext.planning import plans
-from nnseg_ext.planning.configurations import Configuration, ConfigurationPlanner
+from nnseg_ext.planning.configurations import SIZES, Configuration
 from nnseg_ext.planning.fingerprint import CaseFacts, Fingerprint
 from nnseg_ext.planning.hardware import Hardware
-from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, TEACHER, Decision, Expert, Pipeline, Plans, Recipe
+from nnseg_ext.planning.plans import (
+    ISOTROPIC,
+    LOCATOR,
+    REFINER,
+    TEACHER,
+    Decision,
+    Expert,
+    Pipeline,
+    Plans,
+    Recipe,
+)
 from nnseg_ext.planning.recipes import make_recipe
-from nnseg_ext.planning.settings import NetworkSettings, Settings, StageSettings, format_duration
+from nnseg_ext.planning.settings import (
+    MethodName,
+    NetworkSettings,
+    Settings,
+    StageSettings,
+    StudentSettings,
+    TeacherSettings,
+    format_duration,
+)
 from nnseg_ext.planning.sizing import Sized, Sizer
 from nnseg_ext.planning.splits import Cohort
 from nnseg_ext.planning.structures import judge
@@ -28,6 +45,15 @@ CPU_BUDGET = 3600
 PSEUDO_LABEL_SHARE, USUAL_TRAINING_SHARE, MIN_TRAINING_SHARE = 0.15, 0.85, 0.4
 # Building a network, loading its cases and saving it.
 STAGE_SETUP_SECONDS = 2.0
+# The methods that learn from unlabelled scans, and their step in plain steps.
+SEMI_SUPERVISED = {
+    "teacher_student": 1.0,
+    "entropy_min": 1.05,
+    "mean_teacher": 1.2,
+    "cross_pseudo": 2.0,
+    "bidirectional": 2.0,
+}
+NNUNET_RECIPE = {"optimizer": "sgd", "mirror": True, "deep_supervision": True}
 
 
 @dataclass
@@ -40,22 +66,25 @@ class Planner:
     """Seconds for everything. None: an hour on a CPU, no limit on a GPU."""
     spent: float = 0
     """Seconds of the budget that go on reading and preprocessing."""
+    training_only: bool = False
+    """The budget is for training and pseudo-labels alone, as a comparison of methods needs."""
     decisions: list[Decision] = field(default_factory=list)
 
     def plan(self) -> Plans:
         settings = self.settings
-        semi_supervised = self._decide_teacher()
+        method = self._decide_method()
         validates = self._decide_validation()
         compact, experts = self._decide_structures()
         budget = self.budget or (math.inf if self.hardware.is_gpu else CPU_BUDGET)
 
-        stages: dict[str, StageSettings] = {TEACHER: settings.teacher} if semi_supervised else {}
+        stages: dict[str, StageSettings] = {TEACHER: settings.teacher} if method == "teacher_student" else {}
         stages |= {ISOTROPIC: settings.student}
+        stages |= {REFINER: settings.refiner} if settings.refine else {}
         stages |= {LOCATOR: settings.locator, "experts": settings.expert} if experts else {}
         shares = {name: stage.share / sum(s.share for s in stages.values()) for name, stage in stages.items()}
         sized = self._size({name: share * budget * USUAL_TRAINING_SHARE for name, share in shares.items()})
 
-        unlabelled = self._decide_unlabelled(sized[TEACHER], budget) if semi_supervised else []
+        unlabelled = self._decide_unlabelled(sized.get(TEACHER), budget) if method in SEMI_SUPERVISED else []
         overhead = self._overhead(sized, unlabelled, len(experts), validates)
         training = max(budget - overhead, budget * MIN_TRAINING_SHARE)
         recipes = {
@@ -63,9 +92,14 @@ class Planner:
             for name, size in sized.items()
         }
         configurations = {name: size.configuration for name, size in sized.items()}
+        if settings.refine:
+            recipes[REFINER] = self._refiner_recipe(
+                sized[ISOTROPIC], shares[REFINER] * training, recipes[ISOTROPIC]
+            )
+            configurations[REFINER] = {"inherits_from": ISOTROPIC}
         for organ in experts:
             name, seconds = plans.expert_configuration(organ), shares["experts"] * training / len(experts)
-            expert = Expert(organ=organ, label=self.dataset.names.classes[organ], head=settings.expert.head)
+            expert = Expert(organ=organ, label=self.dataset.names.classes[organ], start=settings.expert.start)
             recipes[name] = self._expert_recipe(expert, sized[ISOTROPIC], seconds, recipes[ISOTROPIC])
             configurations[name] = {"inherits_from": ISOTROPIC, "expert": expert.model_dump()}
         if experts:
@@ -77,9 +111,8 @@ class Planner:
         pipeline = Pipeline(
             seed=settings.seed,
             data_signature=self.dataset.signature(),
-            semi_supervised=semi_supervised,
+            method=method,
             validates=validates,
-            teacher_weights=settings.teacher.weights,
             unlabelled_limit=len(unlabelled),
             largest_component=compact if settings.largest_component else [],
             experts=experts,
@@ -101,18 +134,32 @@ class Planner:
     def _decide(self, topic: str, choice: str, reason: str) -> None:
         self.decisions.append(Decision(topic=topic, choice=choice, reason=reason))
 
-    def _decide_teacher(self) -> bool:
-        cohort, given = self.cohort, self.settings.semi_supervised
-        found = bool(cohort.unlabelled or cohort.partial)
+    @cached_property
+    def method(self) -> MethodName:
+        return self.settings.method or ("teacher_student" if self._has_unlabelled else "supervised")
+
+    @property
+    def _has_unlabelled(self) -> bool:
+        return bool(self.cohort.unlabelled or self.cohort.partial)
+
+    def _decide_method(self) -> MethodName:
+        cohort, method, settings = self.cohort, self.method, self.settings
         reason = f"{len(cohort.unlabelled)} unlabelled scans, {len(cohort.partial)} partly labelled"
         if copies := len(self.fingerprint.unlabelled) - len(cohort.unlabelled):
             reason += f"; {copies} copies of other scans left out"
-        if given and not found:
-            raise InputError("semi_supervised is set, but every slice of every scan is labelled.")
-        semi_supervised = found if given is None else given
-        choice = "teacher and student" if semi_supervised else "supervised generalist"
-        self._decide("method", choice, reason if given is None else "set by you or the preset")
-        return semi_supervised
+        if method in SEMI_SUPERVISED and not self._has_unlabelled:
+            raise InputError(f"The method is {method}, but every slice of every scan is labelled.")
+        if method == "nnunet" and settings.student.network not in ("unet", "resenc", "unet2d"):
+            raise InputError("The method nnunet trains nnU-Net's own networks: unet, resenc or unet2d.")
+        if method == "nnunet" and any(case.note.not_annotated for case in self.dataset.cases.values()):
+            raise InputError("The method nnunet would learn unannotated structures as background.")
+        if method == "classical" and settings.refine:
+            raise InputError("The method classical has no network to refine.")
+        choices = {"teacher_student": "teacher and student", "supervised": "supervised generalist"}
+        self._decide(
+            "method", choices.get(method, method), "set by you or the preset" if settings.method else reason
+        )
+        return method
 
     def _decide_validation(self) -> bool:
         patients, needed = len(self.cohort.patients), self.settings.min_validation_patients
@@ -141,6 +188,7 @@ class Planner:
                 f"{', '.join(unfit)}: an expert needs an annotated structure that is in `compact`."
             )
         experts = [name for name in names.structures if name in experts and settings.atlas]
+        experts = [] if self.method == "classical" else experts
 
         groups: dict[tuple[str, str], list[str]] = {}
         for name, reason in reasons.items():
@@ -154,13 +202,8 @@ class Planner:
         return compact, experts
 
     def _size(self, seconds: dict[str, float]) -> dict[str, Sized]:
-        teacher = self.settings.teacher
-        if TEACHER in seconds and teacher.weights != "random" and teacher.width != imagenet.WIDTH:
-            raise InputError(
-                f"ImageNet weights need teacher.width={imagenet.WIDTH}, or set teacher.weights=random."
-            )
         sizer = Sizer(
-            ConfigurationPlanner(self.dataset.folder.name, self.fingerprint, self.hardware.memory_gb),
+            self.dataset.folder.name,
             self.fingerprint,
             self.settings,
             self.hardware,
@@ -171,18 +214,22 @@ class Planner:
         sized[ISOTROPIC] = sizer.student(seconds[ISOTROPIC])
         if LOCATOR in seconds:
             sized[LOCATOR] = sizer.locator(seconds[LOCATOR], sized[ISOTROPIC])
-        if TEACHER in sized and any(
-            size.configuration["batch_size"] < 2 for size in list(sized.values())[1:]
+        if self.method in SEMI_SUPERVISED and any(
+            size.configuration["batch_size"] < 2 for name, size in sized.items() if name != TEACHER
         ):
-            raise InputError("A 3D batch needs 2 patches or more: one labelled, one pseudo-labelled.")
+            raise InputError("A batch needs 2 patches or more: one labelled, one unlabelled.")
         return sized
 
-    def _predict_seconds(self, size: Sized, facts: CaseFacts) -> float:
-        slices = facts.shape[0] if len(size.configuration["patch_size"]) == 2 else 1
-        return slices * size.tiles(facts.extent, self.settings.tile_step) * size.speed.tile
+    def _tiles(self, size: Sized, facts: CaseFacts) -> int:
+        return size.tiles(facts.extent, facts.shape[0], self.settings.tile_step)
 
-    def _decide_unlabelled(self, teacher: Sized, budget: float) -> list[CaseFacts]:
+    def _predict_seconds(self, size: Sized, facts: CaseFacts) -> float:
+        return self._tiles(size, facts) * size.speed.tile
+
+    def _decide_unlabelled(self, teacher: Sized | None, budget: float) -> list[CaseFacts]:
         pool = [facts for facts in self.fingerprint.unlabelled if facts.case.name in self.cohort.unlabelled]
+        if teacher is None:
+            return pool
         seconds = np.cumsum([self._predict_seconds(teacher, facts) for facts in pool])
         count = max(int(np.sum(seconds <= budget * PSEUDO_LABEL_SHARE)), 1)
         if count < len(pool):
@@ -195,11 +242,11 @@ class Planner:
     ) -> float:
         """Seconds outside the training steps."""
         labelled = self.fingerprint.labelled
-        seconds = self.spent + STAGE_SETUP_SECONDS * (len(sized) + experts)
+        seconds = 0 if self.training_only else self.spent + STAGE_SETUP_SECONDS * (len(sized) + experts)
         if TEACHER in sized:
             partial = [facts for facts in labelled if not facts.complete]
             seconds += sum(self._predict_seconds(sized[TEACHER], facts) for facts in partial + unlabelled)
-        if validates:
+        if validates and not self.training_only:
             # Once to choose and once to score the choice; experts together cost about one generalist.
             networks = [*sized.values(), *([sized[ISOTROPIC]] if experts else [])]
             every_case = sum(self._predict_seconds(size, facts) for size in networks for facts in labelled)
@@ -207,7 +254,8 @@ class Planner:
         return seconds
 
     def _mirror_axes(self, dimensions: int) -> tuple[int, ...]:
-        barred = LEFT_RIGHT_AXIS - (3 - dimensions) if self.dataset.names.sided() else None
+        sided = self.dataset.names.sided() and self.method != "nnunet"
+        barred = LEFT_RIGHT_AXIS - (3 - dimensions) if sided else None
         return tuple(axis for axis in range(dimensions) if axis != barred)
 
     def _recipe(self, name: str, size: Sized, seconds: float, unlabelled: list[CaseFacts]) -> Recipe:
@@ -217,57 +265,100 @@ class Planner:
             LOCATOR: self.settings.locator,
         }
         given: NetworkSettings = stages[name]
-        configuration, step = size.configuration, self.settings.tile_step
+        configuration, labelled = size.configuration, self.fingerprint.labelled
+        patch, step_seconds = configuration["patch_size"], size.speed.step
         if name == TEACHER:
-            patches = sum(f.annotated_slices * size.tiles(f.extent, step) for f in self.fingerprint.labelled)
+            patches = sum(size.tiles(f.extent, f.annotated_slices, self.settings.tile_step) for f in labelled)
         else:
-            patches = sum(size.tiles(facts.extent, step) for facts in self.fingerprint.labelled + unlabelled)
+            patches = sum(self._tiles(size, facts) for facts in labelled + unlabelled)
+        if name == ISOTROPIC:
+            step_seconds *= SEMI_SUPERVISED.get(self.method, 1)
+        if name == ISOTROPIC and self.method == "nnunet":
+            given, channels = (
+                given.model_copy(update=NNUNET_RECIPE),
+                len(self.fingerprint.cases[0].hounsfield),
+            )
+            step_seconds = self.hardware.speed(configuration, channels, self.dataset.names.ignore, True).step
+        network, weights = "unet", "random"
+        if isinstance(given, TeacherSettings | StudentSettings):
+            network = given.network
+            weights = given.weights if network in SIZES and SIZES[network].has_imagenet else weights
         recipe = make_recipe(
             given,
             seconds,
-            size.speed.step,
+            step_seconds,
             math.ceil(patches / configuration["batch_size"]),
-            mirror_axes=self._mirror_axes(len(configuration["patch_size"])),
+            patch,
+            mirror_axes=self._mirror_axes(len(patch)),
             deep_supervision=given.deep_supervision
             and "strides" in configuration["architecture"]["arch_kwargs"],
-            start="imagenet" if name == TEACHER and self.settings.teacher.weights != "random" else "random",
-        )
+            start="imagenet" if weights != "random" else "transformer" if network in SIZES else "random",
+        ).model_copy(update={"weights": weights})
+        if self.method == "classical":
+            self._decide(
+                "atlases", f"{configuration['spacing'][0]:g} mm", "the spacing that a network would get"
+            )
+            return recipe.model_copy(update={"expected_seconds": 0, "mirror_axes": ()})
         role = {TEACHER: "teacher", ISOTROPIC: "generalist", LOCATOR: "locator"}[name]
+        origin = "" if weights == "random" else " from ImageNet"
         choice = (
-            f"{configuration['spacing'][0]:g} mm, patch {' x '.join(map(str, configuration['patch_size']))}, "
-            f"width {size.width}, batch {configuration['batch_size']}; {_schedule(recipe)}"
+            f"{network}{origin}, {configuration['spacing'][0]:g} mm, "
+            f"patch {' x '.join(map(str, patch))}, width {size.width}, batch {configuration['batch_size']}; "
+            f"{_schedule(recipe)}"
         )
-        reason = f"{size.speed.step:.2f} s a step, so {format_duration(recipe.expected_seconds)}"
+        reason = f"{step_seconds:.2f} s a step, so {format_duration(recipe.expected_seconds)}"
         self._decide(f"{role} ({name})", choice, reason + _limit(recipe, given))
         return recipe
 
-    def _expert_recipe(self, expert: Expert, size: Sized, seconds: float, parent: Recipe) -> Recipe:
-        shapes = [
-            facts.shapes[expert.label] for facts in self.fingerprint.labelled if expert.label in facts.shapes
-        ]
-        patches = sum(size.tiles(shape.extent, self.settings.tile_step) for shape in shapes)
+    def _follower_recipe(
+        self, given: StageSettings, size: Sized, seconds: float, patches: int, parent: Recipe, start: str
+    ) -> Recipe:
+        """For a stage with the generalist's network."""
+        patch = size.configuration["patch_size"]
         return make_recipe(
-            self.settings.expert,
+            given,
             seconds,
             size.speed.step,
             math.ceil(patches / size.configuration["batch_size"]),
-            mirror_axes=self._mirror_axes(3),
+            patch,
+            mirror_axes=self._mirror_axes(len(patch)),
             deep_supervision=parent.deep_supervision,
-            start="generalist",
-            new_head=expert.head == "random",
+            start="random" if start == "random" else "generalist",
+            new_head=start != "generalist",
             parent=parent,
         )
 
+    def _refiner_recipe(self, size: Sized, seconds: float, parent: Recipe) -> Recipe:
+        given, patches = self.settings.refiner, sum(self._tiles(size, f) for f in self.fingerprint.labelled)
+        recipe = self._follower_recipe(given, size, seconds, patches, parent, "generalist")
+        reason = format_duration(recipe.expected_seconds) + _limit(recipe, given)
+        self._decide(f"refiner ({REFINER})", _schedule(recipe), reason)
+        return recipe
+
+    def _expert_recipe(self, expert: Expert, size: Sized, seconds: float, parent: Recipe) -> Recipe:
+        patches = sum(
+            size.tiles(shape.extent, round(shape.extent[0] / facts.grid.spacing[0]), self.settings.tile_step)
+            for facts in self.fingerprint.labelled
+            if (shape := facts.shapes.get(expert.label))
+        )
+        return self._follower_recipe(self.settings.expert, size, seconds, patches, parent, expert.start)
+
     def _explain_experts(self, recipes: list[Recipe]) -> None:
         longest = max(recipes, key=lambda recipe: recipe.steps)
-        head = "the generalist's head" if self.settings.expert.head == "generalist" else "a random head"
+        start = {
+            "generalist": "the generalist",
+            "new_head": "the generalist with a random head",
+            "random": "random weights",
+        }[self.settings.expert.start]
         reason = f"{format_duration(sum(recipe.expected_seconds for recipe in recipes))} in all"
-        choice = f"{len(recipes)}, each with {head}; up to {_schedule(longest)}"
+        choice = f"{len(recipes)}, each from {start}; up to {_schedule(longest)}"
         self._decide("experts", choice, reason + _limit(longest, self.settings.expert))
 
     def _explain_mirroring(self, recipes: dict[str, Recipe]) -> None:
         if not any(recipe.mirror_axes for recipe in recipes.values()):
             self._decide("mirroring", "none", "it pays off in long runs only, unless set")
+        elif self.method == "nnunet":
+            self._decide("mirroring", "along every axis", "nnU-Net's own trainer always does")
         elif sided := self.dataset.names.sided():
             self._decide("mirroring", "never left to right", f"{', '.join(sided)} name a side")
         else:

@@ -1,17 +1,18 @@
 """The plans file: nnU-Net's own, with this package's entries under the key `nnseg`."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from nnseg_ext.data.files import read_json, require_version
 from nnseg_ext.data.names import slug
 from nnseg_ext.errors import InputError
-from nnseg_ext.planning.settings import Optimizer, Strict, Training
+from nnseg_ext.planning.settings import ExpertStart, MethodName, Optimizer, Strict, Training
 
 PLANS_NAME = "nnsegPlans"
 FORMAT_VERSION = 1
-TEACHER, ISOTROPIC, LOCATOR = "2d", "3d_iso", "3d_locator"
+TEACHER, ISOTROPIC, LOCATOR, REFINER = "2d", "3d_iso", "3d_locator", "3d_refine"
 
 
 def expert_configuration(organ: str) -> str:
@@ -27,7 +28,11 @@ class Recipe(Training):
     learning_rate: float
     head_learning_rate: float
     mirror_axes: tuple[int, ...]
+    max_rotation: float
+    """In degrees."""
     deep_supervision: bool
+    weights: str = "random"
+    """Or `imagenet`, or a file with ImageNet's."""
     expected_seconds: float
 
     @property
@@ -38,7 +43,7 @@ class Recipe(Training):
 class Expert(Strict):
     organ: str
     label: int
-    head: Literal["generalist", "random"]
+    start: ExpertStart
 
 
 class Decision(Strict):
@@ -53,11 +58,10 @@ class Pipeline(Strict):
     format_version: int = FORMAT_VERSION
     seed: int
     data_signature: str
-    semi_supervised: bool
+    method: MethodName
     validates: bool
-    teacher_weights: str
     unlabelled_limit: int
-    """How many unlabelled scans there is time to pseudo-label."""
+    """How many unlabelled scans the method uses."""
     largest_component: list[str]
     experts: list[str]
     class_shares: list[float]
@@ -65,6 +69,10 @@ class Pipeline(Strict):
     tile_step: float
     expected_seconds: float
     decisions: list[Decision]
+
+    @property
+    def taught(self) -> bool:
+        return self.method == "teacher_student"
 
     def decision_rows(self) -> list[tuple[str, str, str]]:
         return [(decision.topic, decision.choice, decision.reason) for decision in self.decisions]
@@ -85,11 +93,26 @@ class Plans:
         return cls(content, Pipeline.model_validate(content["nnseg"]))
 
     @classmethod
-    def read(cls, preprocessed: Path) -> "Plans":
-        file = preprocessed / f"{PLANS_NAME}.json"
+    def read(cls, preprocessed: Path, name: str = PLANS_NAME) -> "Plans":
+        file = preprocessed / f"{name}.json"
         if not file.is_file():
             raise InputError(f"{file} does not exist. Run `nnseg plan {preprocessed.name}` first.")
         return cls.parse(read_json(file), file)
+
+    @property
+    def name(self) -> str:
+        return self.content["plans_name"]
+
+    @property
+    def intensities(self) -> dict[str, Any]:
+        return self.content["foreground_intensity_properties_per_channel"]
+
+    def shareable(self) -> dict[str, Any]:
+        """The content, without the paths of this machine."""
+        content = copy.deepcopy(self.content)
+        for own in content["configurations"].values():
+            own["nnseg"]["weights"] = Path(own["nnseg"]["weights"]).name
+        return content
 
     def configuration(self, name: str) -> dict[str, Any]:
         """A configuration, with what it inherits filled in."""

@@ -1,19 +1,29 @@
 """nnU-Net's preprocessing, for a scan in memory."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from nnunetv2.preprocessing.cropping.cropping import create_nonzero_mask
-from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
-from nnunetv2.preprocessing.resampling.default_resampling import compute_new_shape
-from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
+from nnunetv2.preprocessing.normalization import default_normalization_schemes as schemes
 
 from nnseg_ext.data.grid import whole
 from nnseg_ext.data.volumes import Volume
+from nnseg_ext.errors import InputError
 from nnseg_ext.planning.frame import Frame
-from nnseg_ext.planning.plans import Plans
+from nnseg_ext.planning.resampling import CPU, Interpolation
+
+_VOXELWISE = (schemes.CTNormalization, schemes.NoNormalization)
+_SCHEMES = {
+    scheme.__name__: scheme
+    for scheme in (
+        *_VOXELWISE,
+        schemes.ZScoreNormalization,
+        schemes.RescaleTo01Normalization,
+        schemes.RGBTo01Normalization,
+    )
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,26 +35,45 @@ class Prepared:
     frame: Frame
 
 
-class Preprocessor(DefaultPreprocessor):
-    def __init__(self, plans: Plans, configuration: str) -> None:
-        super().__init__(verbose=False)
-        self.configuration = ConfigurationManager(plans.configuration(configuration))
-        self.intensities = plans.content["foreground_intensity_properties_per_channel"]
-        self.resample = self.configuration.resampling_fn_data
+class Preprocessor:
+    def __init__(self, configuration: Mapping[str, Any], intensities: Mapping[str, Any]) -> None:
+        """`intensities` is the plans' `foreground_intensity_properties_per_channel`."""
+        self.configuration = configuration
+        names, self.masked = configuration["normalization_schemes"], configuration["use_mask_for_norm"]
+        preprocessor = configuration["preprocessor_name"]
+        if unknown := {*names, preprocessor} - {*_SCHEMES, "DefaultPreprocessor"}:
+            raise InputError(f"The plans name {min(unknown)}, which is not supported. Use nnUNetv2_predict.")
+        self.schemes = [
+            _SCHEMES[name](self.masked[channel], intensities[str(channel)])
+            for channel, name in enumerate(names)
+        ]
 
-    def prepare(self, scan: Volume) -> Prepared:
-        crop = scan.nonzero_box() or whole(scan.grid.shape)
-        image = scan.voxels[(slice(None), *crop)].astype(np.float32, order="C")
-        # nnU-Net fills the mask's holes for every scan, which is slow, and only some schemes read it.
-        outside: list[Any] = [None]
-        if any(self.configuration.use_mask_for_norm):
-            outside = [create_nonzero_mask(image).astype(np.int8) - 1]
-        image = self._normalize(image, outside, self.configuration, self.intensities)
-
+    def prepare(self, scan: Volume, device: torch.device = CPU) -> Prepared:
+        crop, own = scan.nonzero_box() or whole(scan.grid.shape), scan.grid.spacing
+        image = scan.voxels[(slice(None), *crop)]
         # A 2D configuration names two spacings, and keeps the native slices.
-        spacing = [*scan.grid.spacing[: -len(self.configuration.spacing)], *self.configuration.spacing]
-        shape = tuple(np.maximum(compute_new_shape(image.shape[1:], scan.grid.spacing, spacing), 1).tolist())
-        resampled = self.resample(
-            torch.from_numpy(image), shape, scan.grid.spacing, spacing, num_threads=torch.get_num_threads()
+        spacing = [*own[: -len(self.configuration["spacing"])], *self.configuration["spacing"]]
+        shape = tuple(
+            max(round(old / new * length), 1)
+            for old, new, length in zip(own, spacing, image.shape[1:], strict=True)
         )
-        return Prepared(resampled, Frame(scan.grid.shape, scan.grid.spacing, crop, shape))
+        there = Interpolation.planned(self.configuration, "resampling_fn_data", own, spacing)
+        back = Interpolation.planned(self.configuration, "resampling_fn_probabilities", spacing, own)
+        if back.order > 1:
+            raise InputError("The plans resample logits with a spline. Use nnUNetv2_predict.")
+        if all(isinstance(scheme, _VOXELWISE) for scheme in self.schemes):
+            resampled = there.resample(image, shape, self._normalise, device)
+        else:
+            resampled = there.resample(self._normalise(image.astype(np.float32)), shape, device=device)
+        return Prepared(resampled, Frame(scan.grid.shape, own, crop, shape, back))
+
+    def _normalise(self, image: np.ndarray) -> np.ndarray:
+        outside = None
+        # nnU-Net fills the mask's holes for every scan, which is slow, and only some schemes read it.
+        if any(self.masked):
+            from nnunetv2.preprocessing.cropping.cropping import create_nonzero_mask
+
+            outside = create_nonzero_mask(image).astype(np.int8) - 1
+        for channel, scheme in zip(image, self.schemes, strict=True):
+            channel[...] = scheme.run(channel, outside)
+        return image

@@ -1,6 +1,7 @@
 """Steps, optimiser and mirroring for the time that a stage has."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 from nnseg_ext.planning.plans import Recipe
@@ -9,12 +10,16 @@ from nnseg_ext.planning.settings import StageSettings, Training
 # nnU-Net's SGD and mirroring pay off over long runs. In short ones AdamW without mirroring learns far more.
 LONG_RUN_STEPS = 25_000
 MIN_EPOCHS = 10
+# Slices turned upside down are as costly to learn as mirrored ones.
+SHORT_RUN_ROTATION = 30
 
-Start = Literal["random", "imagenet", "generalist"]
-SGD_RATES: dict[Start, float] = {"random": 1e-2, "imagenet": 1e-2, "generalist": 1e-3}
+Start = Literal["random", "transformer", "imagenet", "generalist"]
+"""`transformer` is random weights too, in a network that a U-Net's rate would derail."""
+SGD_RATES: dict[Start, float] = {"random": 1e-2, "transformer": 1e-2, "imagenet": 1e-2, "generalist": 1e-3}
 # For a short run and for a long one.
 ADAM_RATES: dict[Start, tuple[float, float]] = {
     "random": (5e-3, 1e-3),
+    "transformer": (1e-3, 3e-4),
     "imagenet": (1.5e-4, 1e-4),
     "generalist": (5e-4, 1e-4),
 }
@@ -28,6 +33,7 @@ def make_recipe(
     seconds: float,
     step_seconds: float,
     steps_per_pass: int,
+    patch: Sequence[int],
     mirror_axes: tuple[int, ...],
     deep_supervision: bool,
     start: Start = "random",
@@ -55,6 +61,18 @@ def make_recipe(
         learning_rate=rate,
         head_learning_rate=given.head_learning_rate or (NEW_HEAD_RATE if hurried else rate),
         mirror_axes=mirror_axes if mirror else (),
+        max_rotation=_nnunet_rotation(patch) if is_long else min(_nnunet_rotation(patch), SHORT_RUN_ROTATION),
         deep_supervision=deep_supervision,
         expected_seconds=round(epochs * per_epoch * step_seconds, 1),
     )
+
+
+def is_flat(patch: Sequence[int]) -> bool:
+    """nnU-Net turns and scales such a 3D patch within its slices only."""
+    return len(patch) == 3 and max(patch) > 3 * patch[0]
+
+
+def _nnunet_rotation(patch: Sequence[int]) -> float:
+    if len(patch) == 2:
+        return 15 if max(patch) > 1.5 * min(patch) else 180
+    return 180 if is_flat(patch) else 30

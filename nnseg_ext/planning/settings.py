@@ -6,7 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 
 from nnseg_ext.data.workspace import bundled
 from nnseg_ext.errors import InputError
@@ -22,6 +30,17 @@ Edge = Annotated[int, Field(ge=8, le=1024)]
 UNetEdge = Annotated[int, Field(ge=8, le=256)]
 Spacing = Annotated[float, Field(ge=0.05, le=50)]
 Optimizer = Literal["sgd", "adam", "adamw"]
+MethodName = Literal[
+    "teacher_student",
+    "supervised",
+    "entropy_min",
+    "mean_teacher",
+    "cross_pseudo",
+    "bidirectional",
+    "nnunet",
+    "classical",
+]
+ExpertStart = Literal["generalist", "new_head", "random"]
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)\s*")
@@ -39,8 +58,10 @@ class Training(Strict):
     patience: PositiveInt | None = None
     ce_weight: Fraction = 0.3
     pseudo_weight: Annotated[float, Field(ge=0)] = 1.0
+    consistency_weight: Annotated[float, Field(ge=0)] = 0.1
     foreground_share: Fraction = 0.67
     augment: bool = True
+    distort: bool = True
     cutout: bool = False
 
 
@@ -56,24 +77,36 @@ class StageSettings(Training):
 
 class NetworkSettings(StageSettings):
     batch: PositiveInt | None = None
+    width: PositiveInt | None = None
     deep_supervision: bool = True
 
 
-class TeacherSettings(NetworkSettings):
-    weights: str
-    width: Annotated[int, Field(gt=0, multiple_of=3)]
+class Pretrained(Strict):
+    weights: str = "imagenet"
     window: Annotated[int, Field(ge=2)] | None = None
+
+    @field_validator("weights")
+    @classmethod
+    def _findable(cls, weights: str) -> str:
+        if weights in ("imagenet", "random"):
+            return weights
+        if not (file := Path(weights).expanduser().resolve()).is_file():
+            raise InputError(f"weights: {file} is no file. Give a weights file, imagenet or random.")
+        return str(file)
+
+
+class TeacherSettings(NetworkSettings, Pretrained):
+    network: Literal["swin", "transunet", "utnet"] = "swin"
     patch: tuple[Edge, Edge] | None = None
     spacing: Spacing | None = None
 
 
 class UNetSettings(NetworkSettings):
-    width: PositiveInt | None = None
     patch: tuple[UNetEdge, UNetEdge, UNetEdge] | None = None
 
 
-class StudentSettings(UNetSettings):
-    network: Literal["unet", "unpadded"] = "unet"
+class StudentSettings(UNetSettings, Pretrained):
+    network: Literal["unet", "resenc", "unet2d", "unpadded", "swin", "swin3d", "swinunetr", "unetr"] = "unet"
 
 
 class LocatorSettings(UNetSettings):
@@ -81,7 +114,7 @@ class LocatorSettings(UNetSettings):
 
 
 class ExpertSettings(StageSettings):
-    head: Literal["generalist", "random"] = "generalist"
+    start: ExpertStart = "generalist"
 
 
 class Settings(Strict):
@@ -90,7 +123,8 @@ class Settings(Strict):
     min_validation_patients: Annotated[int, Field(ge=2)]
     tile_step: Annotated[float, Field(gt=0, le=1)]
     spacing: Spacing | None = None
-    semi_supervised: bool | None = None
+    method: MethodName | None = None
+    refine: bool = False
     atlas: bool = True
     largest_component: bool = True
     compact: list[str] | None = None
@@ -99,6 +133,7 @@ class Settings(Strict):
     student: StudentSettings
     locator: LocatorSettings
     expert: ExpertSettings
+    refiner: StageSettings
 
 
 def load_settings(preset: str | None = None, overrides: Sequence[str] = ()) -> Settings:
@@ -111,15 +146,9 @@ def load_settings(preset: str | None = None, overrides: Sequence[str] = ()) -> S
     ):
         _merge(content, layer)
     try:
-        settings = Settings.model_validate(content)
+        return Settings.model_validate(content)
     except ValidationError as error:
         raise InputError("\n".join(map(_explain, error.errors()))) from error
-    weights = settings.teacher.weights
-    if weights in ("imagenet", "random"):
-        return settings
-    if not (file := Path(weights).expanduser().resolve()).is_file():
-        raise InputError(f"teacher.weights: {file} is no file. Give a weights file, imagenet or random.")
-    return settings.model_copy(update={"teacher": settings.teacher.model_copy(update={"weights": str(file)})})
 
 
 def parse_budget(text: str) -> float:
@@ -145,6 +174,10 @@ def _read_preset(preset: str) -> dict[str, Any]:
         raise InputError(
             f"There is no preset '{preset}'. Choose from {', '.join(shipped)}, or give a TOML file."
         )
+    return read_toml(file)
+
+
+def read_toml(file: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except ValueError as error:

@@ -103,8 +103,12 @@ def write_splits(preprocessed: Path, cohort: Cohort, splits: list[dict[str, list
         write_json(preprocessed / SPLITS_FILE, splits)
 
 
+def read_cohort(preprocessed: Path) -> Cohort:
+    return Cohort(**read_json(preprocessed / PATIENTS_FILE))
+
+
 def read_split(preprocessed: Path, pipeline: Pipeline, fold: FoldName) -> Split:
-    cohort = Cohort(**read_json(preprocessed / PATIENTS_FILE))
+    cohort = read_cohort(preprocessed)
     train, validation = list(cohort.labelled), []
     if fold != "all" and pipeline.validates:
         file = preprocessed / SPLITS_FILE

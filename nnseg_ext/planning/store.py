@@ -1,6 +1,6 @@
 """Preprocessed cases on disk, in nnU-Net's format. Unlabelled ones have a folder of their own."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +8,15 @@ import blosc2
 import numpy as np
 from acvl_utils.cropping_and_padding.bounding_boxes import bounding_box_to_slice
 from batchgenerators.utilities.file_and_folder_operations import load_pickle, write_pickle
-from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.dataloading.nnunet_dataset import comp_blosc2_params, nnUNetDatasetBlosc2
 
-from nnseg_ext.data.files import staged
+from nnseg_ext.data.components import class_boxes
+from nnseg_ext.data.files import RECORDS, digest, staged
 from nnseg_ext.planning.frame import Frame
 from nnseg_ext.planning.plans import Plans
 from nnseg_ext.planning.preprocessing import Prepared
 
-ANNOTATED_SAMPLES = 10_000
+LOCATION_SAMPLES = 5_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,19 +38,19 @@ class Store:
         self.identifier: str = settings["data_identifier"]
         self.labelled = preprocessed / self.identifier
         self.unlabelled = preprocessed / f"{self.identifier}_unlabeled"
+        # nnU-Net's loader refuses other files among the cases.
+        self.records = preprocessed / RECORDS / self.identifier
         self.patch = settings["patch_size"]
         self.ignore = len(plans.pipeline.class_shares)
+        keys = ("spacing", "normalization_schemes", "use_mask_for_norm")
+        self.signature = digest([[settings[key] for key in keys], plans.intensities, self.ignore])
 
     def save(self, case: str, prepared: Prepared, classes: np.ndarray | None) -> None:
         """`classes` is on the scan's grid."""
-        frame, image = prepared.frame, prepared.image.numpy()
-        if classes is None:
-            folder, labels = self.unlabelled, np.full((1, *frame.shape), self.ignore, np.int16)
-        else:
-            folder, labels = (
-                self.labelled,
-                frame.labels_from_scan(classes, self.ignore)[None].astype(np.int16),
-            )
+        frame, folder = prepared.frame, self.unlabelled if classes is None else self.labelled
+        labels = np.full(frame.shape, self.ignore, np.uint8)
+        if classes is not None:
+            labels = frame.labels_from_scan(classes, self.ignore)
         properties = {
             "spacing": list(frame.scan_spacing),
             "shape_before_cropping": frame.scan_shape,
@@ -58,22 +58,10 @@ class Store:
             "shape_after_cropping_and_before_resampling": frame.crop_shape,
             "class_locations": self._locations(labels),
         }
-        folder.mkdir(parents=True, exist_ok=True)
-        blocks, chunks = comp_blosc2_params(image.shape, self.patch, image.itemsize)
-        label_blocks, label_chunks = comp_blosc2_params(labels.shape, self.patch, labels.itemsize)
-        nnUNetDatasetBlosc2.save_case(
-            image,
-            labels,
-            properties,
-            str(folder / case),
-            chunks,
-            blocks,
-            label_chunks,
-            label_blocks,
-            codec=blosc2.Codec.LZ4,
-            filters=[blosc2.Filter.SHUFFLE],
-            filters_seg=[blosc2.Filter.SHUFFLE],
-        )
+        self._write(folder / f"{case}.b2nd", prepared.image.numpy())
+        self._write(folder / f"{case}_seg.b2nd", labels[None].astype(np.int16))
+        with staged(folder / f"{case}.pkl") as draft:
+            write_pickle(properties, str(draft))
 
     def load(self, case: str, other_labels: Path | None = None) -> StoredCase:
         """`other_labels` is a stem that `save_other_labels` wrote to; those replace the case's own."""
@@ -96,20 +84,41 @@ class Store:
         return StoredCase(image, labels, frame, present, annotated)
 
     def save_other_labels(self, case: str, classes: np.ndarray, stem: Path) -> None:
-        labels = self.load(case).frame.labels_from_scan(classes, self.ignore)[None].astype(np.int16)
-        blocks, chunks = comp_blosc2_params(labels.shape, self.patch, labels.itemsize)
-        with staged(Path(f"{stem}.b2nd")) as draft:
-            blosc2.asarray(labels, urlpath=str(draft), chunks=chunks, blocks=blocks)
+        self.save_labels(self.load(case).frame.labels_from_scan(classes, self.ignore), stem)
+
+    def save_labels(self, labels: np.ndarray, stem: Path) -> None:
+        """Other labels that are on this store's grid already."""
+        self._write(Path(f"{stem}.b2nd"), labels[None].astype(np.int16))
         with staged(Path(f"{stem}.pkl")) as draft:
             write_pickle(self._locations(labels), str(draft))
 
+    def _write(self, file: Path, values: np.ndarray) -> None:
+        blocks, chunks = comp_blosc2_params(values.shape, self.patch, values.itemsize)
+        compression = blosc2.CParams(codec=blosc2.Codec.LZ4, nthreads=1)
+        with staged(file) as draft:
+            blosc2.asarray(
+                np.ascontiguousarray(values),
+                urlpath=str(draft),
+                chunks=chunks,
+                blocks=blocks,
+                cparams=compression,
+            )
+
     def _locations(self, labels: np.ndarray) -> dict[Any, Any]:
         """As nnU-Net's loader expects them: each class, then all annotated voxels under one key."""
-        locations = DefaultPreprocessor._sample_foreground_locations(labels, list(range(1, self.ignore)))
-        annotated = np.flatnonzero(labels != self.ignore)
-        sample = np.random.default_rng(0).choice(annotated, ANNOTATED_SAMPLES if annotated.size else 0)
-        return {**locations, (-1, *range(self.ignore)): np.stack(np.unravel_index(sample, labels.shape), 1)}
+        random, boxes = np.random.default_rng(0), class_boxes(labels)
 
+        def sample(mask: np.ndarray, corner: list[int]) -> np.ndarray:
+            found = np.flatnonzero(mask)
+            chosen = random.choice(found, min(len(found), LOCATION_SAMPLES), replace=False)
+            return (
+                np.stack(np.unravel_index(chosen, (1, *mask.shape)), axis=1) + np.array([0, *corner])
+            ).astype(np.int32)
 
-def in_memory(case: StoredCase) -> StoredCase:
-    return replace(case, image=case.image[:], labels=case.labels[:].astype(np.uint8))
+        locations: dict[Any, Any] = {
+            label: sample(labels[box] == label, [side.start for side in box])
+            if (box := boxes.get(label))
+            else []
+            for label in range(1, self.ignore)
+        }
+        return locations | {(-1, *range(self.ignore)): sample(labels != self.ignore, [0, 0, 0])}

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 from scipy import ndimage
 
-from nnseg_ext.data.components import largest_piece
+from nnseg_ext.data.components import class_boxes, largest_piece
 from nnseg_ext.data.volumes import Volume
 
 # Shares of a structure that its largest piece must hold: in 3D, and on its axial slices. A winding tube
@@ -41,8 +41,8 @@ def measure_shapes(labels: Volume, ignore: int) -> dict[int, Shape]:
     spacing = np.array(labels.grid.spacing)
     complete = labels.voxels.max() != ignore
     shapes = {}
-    for label, box in enumerate(ndimage.find_objects(labels.voxels, ignore - 1), start=1):
-        if box is None:
+    for label, box in class_boxes(labels.voxels).items():
+        if label == ignore:
             continue
         mask = labels.voxels[box] == label
         drawn = np.flatnonzero(mask.any(axis=(1, 2)))

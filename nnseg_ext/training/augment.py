@@ -1,32 +1,69 @@
 """Augmentation of one patch, on whichever device holds it. The odds and ranges are nnU-Net's."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from scipy.spatial.transform import Rotation
 from torch.nn import functional
 
-MAX_ROTATION = np.radians(30)
 CUTOUT_EDGE = (0.1, 0.4)
 
 
-def random_warp(random: np.random.Generator, dimensions: int) -> np.ndarray | None:
-    """A matrix from patch offsets to scan offsets, or None for a plain crop."""
+def random_warp(
+    random: np.random.Generator, dimensions: int, turned: int, degrees: float
+) -> np.ndarray | None:
+    """A matrix from patch offsets to scan offsets, on the last `turned` axes. None is a plain crop."""
     rotate, scale = random.random(2) < 0.2
     if not (rotate or scale):
         return None
-    angles = random.uniform(-MAX_ROTATION, MAX_ROTATION, 3) * rotate
-    rotation = Rotation.from_euler("xyz", angles if dimensions == 3 else (0, 0, angles[2])).as_matrix()
-    return rotation[:dimensions, :dimensions] * (random.uniform(0.7, 1.4) if scale else 1)
+    angles = random.uniform(-degrees, degrees, 3) * rotate
+    return turning(dimensions, turned, angles, random.uniform(0.7, 1.4) if scale else 1)
+
+
+def turning(dimensions: int, turned: int, degrees: np.ndarray, scales: float | np.ndarray) -> np.ndarray:
+    rotation = Rotation.from_euler("xyz", degrees if turned == 3 else (0, 0, degrees[2]), degrees=True)
+    matrix = np.eye(dimensions)
+    matrix[-turned:, -turned:] = rotation.as_matrix()[:turned, :turned] * scales
+    return matrix
+
+
+def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Without waiting for the step that a GPU is working on."""
+    return torch.tensor(values, dtype=torch.float32).to(device, non_blocking=device.type == "cuda")
+
+
+def enlarge(field: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """(channel, ...) values at a few points, spread linearly over a patch."""
+    for axis, length in enumerate(shape, start=1):
+        points = torch.linspace(0, field.shape[axis] - 1, length, device=field.device)
+        weights = (1 - (torch.arange(field.shape[axis], device=field.device)[:, None] - points).abs()).clamp(
+            min=0
+        )
+        field = (field.movedim(axis, -1) @ weights).movedim(-1, axis)
+    return field
 
 
 def warp(
-    image: torch.Tensor, labels: torch.Tensor, matrix: np.ndarray, patch: list[int]
+    image: torch.Tensor,
+    labels: torch.Tensor,
+    matrix: np.ndarray,
+    patch: list[int],
+    bend: np.ndarray | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Sample a patch from the middle of a (channel, ...) image and its (...) labels."""
+    """Sample a patch from the middle of a (channel, ...) image and its (...) labels.
+
+    `bend` is (axis, ...): shifts at a few points across the patch, as shares of half the image.
+    """
+    knots = (2,) * len(patch) if bend is None else bend.shape[1:]
+    offsets = np.meshgrid(
+        *(np.linspace(1 - edge, edge - 1, n) for edge, n in zip(patch, knots, strict=True)), indexing="ij"
+    )
     # grid_sample counts from -1 to 1, and names the axes in reverse.
-    scaled = (matrix * patch / np.array(labels.shape)[:, None])[::-1, ::-1]
-    theta = torch.tensor(np.pad(scaled, ((0, 0), (0, 1))), dtype=torch.float32, device=image.device)
-    grid = functional.affine_grid(theta[None], [1, 1, *patch], align_corners=False)
+    points = np.tensordot(matrix / np.array(labels.shape)[:, None], offsets, 1) + (
+        0 if bend is None else bend
+    )
+    grid = enlarge(to_device(points[::-1].copy(), image.device), patch).movedim(0, -1)[None]
     return (
         functional.grid_sample(image[None], grid, "bilinear", "border", align_corners=False)[0],
         functional.grid_sample(labels[None, None].float(), grid, "nearest", "border", False)[0, 0].to(labels),
@@ -36,11 +73,11 @@ def warp(
 def vary_intensities(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
     odds = (0.1, 0.2, 0.15, 0.15, 0.25, 0.1, 0.3)
     noisy, blurred, brighter, contrasted, coarse, inverse_gamma, gamma = random.random(len(odds)) < odds
-    channels = []
+    deviation, channels = random.uniform(0, 0.1), []
     for channel in image:
         if noisy:
-            noise = torch.from_numpy(random.standard_normal(channel.shape, np.float32))
-            channel = channel + random.uniform(0, 0.1) * noise.to(channel.device)
+            generator = torch.Generator(channel.device).manual_seed(int(random.integers(2**63)))
+            channel = channel + torch.empty_like(channel).normal_(0, deviation, generator=generator)
         if blurred and random.random() < 0.5:
             channel = _blur(channel, random.uniform(0.5, 1, channel.ndim))
         if brighter:

@@ -1,19 +1,33 @@
-"""One fold of one planned data set: its cases, and what its stages have left on disk."""
+"""One fold of one planned data set: its cases, its stages, and what each stage was made from."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from nnseg_ext.data.dataset import Dataset
-from nnseg_ext.data.files import digest
+from nnseg_ext.data.files import digest, stamp
+from nnseg_ext.data.locks import locked
 from nnseg_ext.data.workspace import Workspace
-from nnseg_ext.errors import InputError
+from nnseg_ext.errors import InputError, StalePlansError
 from nnseg_ext.inference.checkpoints import FINAL, read_checkpoint
-from nnseg_ext.inference.segmenter import Options, Segmenter, Weights
-from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, TEACHER, Plans, expert_configuration
-from nnseg_ext.planning.splits import FoldName, Split, read_split
+from nnseg_ext.inference.segmenter import Options, Segmenter
+from nnseg_ext.networks.build import Weights
+from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, REFINER, TEACHER, Plans, expert_configuration
+from nnseg_ext.planning.refresh import preprocess
+from nnseg_ext.planning.splits import FoldName, Split, read_cohort, read_split
 from nnseg_ext.planning.store import Store
+from nnseg_ext.training.pseudo_files import PseudoFiles
+
+TRAINERS = {
+    "teacher_student": "nnUNetTrainerStudent",
+    "supervised": "nnUNetTrainerGeneralist",
+    "entropy_min": "nnUNetTrainerEntropyMin",
+    "mean_teacher": "nnUNetTrainerMeanTeacher",
+    "cross_pseudo": "nnUNetTrainerCrossPseudo",
+    "bidirectional": "nnUNetTrainerBidirectional",
+    "nnunet": "nnUNetTrainerStock",
+}
 
 
 @dataclass(frozen=True)
@@ -26,77 +40,143 @@ class Fold:
     def dataset_name(self) -> str:
         return self.plans.content["dataset_name"]
 
+    @property
+    def preprocessed(self) -> Path:
+        return self.workspace.preprocessed / self.dataset_name
+
     @cached_property
     def dataset(self) -> Dataset:
         folder = self.workspace.raw / self.workspace.dataset_name(self.dataset_name)
         dataset = Dataset(folder)
         if dataset.signature() != self.plans.pipeline.data_signature:
-            raise InputError(
-                f"{folder}: its cases or labels changed since it was planned. Run `nnseg plan` again."
+            raise StalePlansError(
+                f"{folder}: its cases or structures changed since it was planned. Run `nnseg plan` again."
             )
         return dataset
 
     @cached_property
     def split(self) -> Split:
-        return read_split(self.workspace.preprocessed / self.dataset_name, self.plans.pipeline, self.name)
+        return read_split(self.preprocessed, self.plans.pipeline, self.name)
 
     @cached_property
     def stages(self) -> dict[str, str]:
         """Each planned configuration and its trainer, in the order that they train."""
         pipeline = self.plans.pipeline
-        stages = {ISOTROPIC: "nnUNetTrainerGeneralist"}
-        if pipeline.semi_supervised:
-            stages = {TEACHER: "nnUNetTrainerSwinTeacher", ISOTROPIC: "nnUNetTrainerStudent"}
+        stages = {TEACHER: "nnUNetTrainerSwinTeacher"} if pipeline.taught else {}
+        if pipeline.method in TRAINERS:
+            stages[ISOTROPIC] = TRAINERS[pipeline.method]
+        if REFINER in self.plans.content["configurations"]:
+            stages[REFINER] = "nnUNetTrainerRefiner"
         if pipeline.experts:
             stages[LOCATOR] = "nnUNetTrainerLocator"
         return stages | {
             expert_configuration(organ): "nnUNetTrainerAtlasExpert" for organ in pipeline.experts
         }
 
+    @property
+    def pseudo_files(self) -> PseudoFiles:
+        return PseudoFiles(self.folder(TEACHER) / "pseudo_labels", self.dataset.ending)
+
     def role(self, configuration: str) -> str:
         """What the user calls a stage."""
-        generalist = "student" if self.plans.pipeline.semi_supervised else "generalist"
-        roles = {TEACHER: "teacher", ISOTROPIC: generalist, LOCATOR: "locator"}
+        generalist = "student" if self.plans.pipeline.taught else "generalist"
+        roles = {TEACHER: "teacher", ISOTROPIC: generalist, LOCATOR: "locator", REFINER: "refiner"}
         return roles.get(configuration) or f"{self.plans.expert(configuration).organ} expert"
 
     def store(self, configuration: str) -> Store:
-        return Store(self.workspace.preprocessed / self.dataset_name, self.plans, configuration)
+        return Store(self.preprocessed, self.plans, configuration)
+
+    def refresh(self) -> None:
+        """Preprocess again the cases whose labels were corrected."""
+        with locked(self.preprocessed, wait=True):
+            preprocess(self.dataset, read_cohort(self.preprocessed), self.plans, self.preprocessed)
+
+    def owner(self, configuration: str) -> str:
+        """The plans that train a stage. In a study, others with an equal stage use their result."""
+        return self.plans.content["configurations"][configuration].get("trained_by", self.plans.name)
 
     def folder(self, configuration: str) -> Path:
-        run = f"{self.stages[configuration]}__{self.plans.content['plans_name']}__{configuration}"
+        run = f"{self.stages[configuration]}__{self.owner(configuration)}__{configuration}"
         return self.workspace.results / self.dataset_name / run / f"fold_{self.name}"
 
-    def signature(self, configuration: str) -> str:
-        """Changes with anything that the stage's training depends on directly."""
-        pipeline = self.plans.pipeline
-        start = Path(pipeline.teacher_weights).name if configuration == TEACHER else None
-        settings = self.plans.configuration(configuration)
-        return digest([settings, start, pipeline.seed, pipeline.data_signature, vars(self.split)])
+    def needs(self, configuration: str, trainer: str | None = None) -> list[str]:
+        """The stages whose results this one reads. `trainer` is for one that the plans did not choose."""
+        taught = [TEACHER] if self.plans.pipeline.taught else []
+        if configuration == ISOTROPIC:
+            return taught if trainer in (None, TRAINERS["teacher_student"]) else []
+        if configuration in (TEACHER, LOCATOR, REFINER):
+            return {TEACHER: [], LOCATOR: taught, REFINER: [ISOTROPIC]}[configuration]
+        return [*taught, *[ISOTROPIC] * (self.plans.expert(configuration).start != "random"), LOCATOR]
 
-    def check(self, checkpoint: dict[str, Any], configuration: str, file: Path) -> None:
-        if checkpoint["init_args"].get("made_from") != self.signature(configuration):
-            raise InputError(
-                f"{file} was trained with other plans, labels or folds. Move or delete {file.parent} to "
-                "train that stage again."
-            )
+    def settings_signature(self, configuration: str) -> str:
+        """Of all in the plans that decides a stage's weights."""
+        settings, recipe = dict(self.plans.configuration(configuration)), self.plans.recipe(configuration)
+        settings["nnseg"] = recipe.model_dump() | {
+            "expected_seconds": 0,
+            "weights": Path(recipe.weights).name,
+        }
+        for key in ("data_identifier", "trained_by"):
+            settings.pop(key, None)
+        return digest([settings, self.store(configuration).signature, self.plans.pipeline.seed])
+
+    def made_from(self, configuration: str, trainer: str | None = None) -> dict[str, Any]:
+        """What a stage depends on, by the words that tell the user when it has changed."""
+        split, needs = self.split, self.needs(configuration, trainer)
+        cases = split.train + (split.validation if self.plans.recipe(configuration).patience else [])
+        alone = (TRAINERS["supervised"], TRAINERS["nnunet"])
+        if TEACHER in needs or (
+            configuration == ISOTROPIC and (trainer or self.stages[ISOTROPIC]) not in alone
+        ):
+            cases += split.unlabelled
+        sources = {
+            "its plans": self.settings_signature(configuration),
+            "its scans or labels": digest({case: self.dataset.case_signatures[case] for case in cases}),
+        }
+        if TEACHER in needs:
+            edits = self.pseudo_files.edits(split.pseudo_labelled)
+            sources["its pseudo-labels"] = digest([edits, self.plans.pipeline.largest_component])
+        return sources | {f"the {self.role(stage)}": self.run(stage) for stage in needs}
+
+    def run(self, configuration: str) -> str | None:
+        """Differs each time that a stage is trained anew. None unless it has finished."""
+        file = self.folder(configuration) / FINAL
+        return provenance(file).get("run") if file.is_file() else None
+
+    def changes(self, configuration: str, file: Path, trainer: str | None = None) -> list[str]:
+        """What has changed since a checkpoint was trained."""
+        then = provenance(file).get("made_from", {})
+        return [what for what, now in self.made_from(configuration, trainer).items() if then.get(what) != now]
+
+    def is_trained(self, configuration: str) -> bool:
+        file = self.folder(configuration) / FINAL
+        return file.is_file() and not self.changes(configuration, file)
 
     def checkpoint(self, configuration: str) -> Path:
+        """The final one, if nothing that it was made from has changed."""
         file = self.folder(configuration) / FINAL
-        if not file.is_file():
-            command = (
-                f"nnUNetv2_train {self.dataset_name} {configuration} {self.name} "
-                f"-p {self.plans.content['plans_name']} -tr {self.stages[configuration]}"
-            )
-            raise InputError(
-                f"This needs the stage {configuration}, which has not finished. First run: {command}"
-            )
-        return file
+        if self.is_trained(configuration):
+            return file
+        state = "has not finished"
+        if file.is_file():
+            state = f"is out of date, after a change to {' and '.join(self.changes(configuration, file))}"
+        command = (
+            f"nnUNetv2_train {self.dataset_name} {configuration} {self.name} "
+            f"-p {self.owner(configuration)} -tr {self.stages[configuration]}"
+        )
+        raise InputError(f"This needs the stage {configuration}, which {state}. First run: {command}")
 
     def weights(self, configuration: str) -> Weights:
-        file = self.checkpoint(configuration)
-        checkpoint = read_checkpoint(file)
-        self.check(checkpoint, configuration, file)
-        return checkpoint["network_weights"]
+        return read_checkpoint(self.checkpoint(configuration))["network_weights"]
 
     def segmenter(self, configuration: str, options: Options) -> Segmenter:
-        return Segmenter(self.plans, configuration, self.weights(configuration), options)
+        return Segmenter.planned(self.plans, configuration, [self.weights(configuration)], options)
+
+
+def provenance(checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint's `run` and `made_from`."""
+    return _provenance(checkpoint, stamp(checkpoint))
+
+
+@lru_cache(maxsize=1024)
+def _provenance(checkpoint: Path, _stamp: str) -> dict[str, Any]:
+    return read_checkpoint(checkpoint)["init_args"].get("nnseg", {})

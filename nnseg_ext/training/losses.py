@@ -28,6 +28,11 @@ def segmentation_loss(logits: Logits, labels: torch.Tensor, ce_weight: float) ->
     )
 
 
+def mean_over_processes(values: torch.Tensor) -> torch.Tensor:
+    total, count = _over_all_processes(torch.stack([values.sum(), values.new_full((), values.numel())]))
+    return total / count.clamp(min=1)
+
+
 def hide_in_background(logits: Logits, undrawn: torch.Tensor | None) -> Logits:
     """Count the classes that a patch's case did not annotate as its background, so they get no loss.
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
+from torch import nn
 
 from nnseg_ext.training.losses import Logits, hide_in_background, segmentation_loss
 
@@ -18,38 +18,50 @@ class Batch:
     labels: torch.Tensor
     """(patch, ...)"""
     labelled: int
-    """The first this many patches carry true labels, and the rest pseudo-labels."""
+    """The first this many patches carry true labels, and the rest pseudo-labels or none."""
     undrawn: torch.Tensor | None = None
     """(patch, class): true where the patch's labels lack a class that may be there."""
+    progress: float = 0
+    """The share of the training's steps that came before."""
 
-    def logits(self, forward: Forward) -> Logits:
-        return hide_in_background(forward(self.images), self.undrawn)
+    def supervised_loss(self, logits: Logits, ce_weight: float) -> torch.Tensor:
+        """On the patches with true labels."""
+        true, _ = self.split(hide_in_background(logits, self.undrawn))
+        return segmentation_loss(true, self.labels[: self.labelled], ce_weight)
+
+    def split(self, logits: Logits) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """At each scale, the logits of the patches with true labels, and those of the others."""
+        scales = logits if isinstance(logits, list) else [logits]
+        if self.labelled == len(self.images):
+            return scales, [scale[:0] for scale in scales]
+        parts = [scale.split([self.labelled, len(scale) - self.labelled]) for scale in scales]
+        return [part[0] for part in parts], [part[1] for part in parts]
 
 
-class Method(Protocol):
-    def loss(self, forward: Forward, batch: Batch) -> torch.Tensor: ...
+@dataclass
+class Method:
+    """Learns from true labels alone. Others add to it."""
 
-
-@dataclass(frozen=True)
-class Supervised:
     ce_weight: float
 
     def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
-        return segmentation_loss(batch.logits(forward), batch.labels, self.ce_weight)
+        return batch.supervised_loss(forward(batch.images), self.ce_weight)
+
+    def companion(self) -> nn.Module | None:
+        """A second network, which is saved with the first, and optimised if it takes gradients."""
+        return None
+
+    def after_step(self) -> None:
+        """Called when the weights have moved."""
 
 
-@dataclass(frozen=True)
-class PseudoLabelled:
+@dataclass
+class PseudoLabelled(Method):
     """The supervised loss on labels, plus Dice alone on pseudo-labels (An et al., equation 6)."""
 
-    ce_weight: float
     pseudo_weight: float
 
     def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
-        logits = batch.logits(forward)
-        scales = logits if isinstance(logits, list) else [logits]
-        sizes = [batch.labelled, len(batch.images) - batch.labelled]
-        labelled, unlabelled = map(list, zip(*(scale.split(sizes) for scale in scales), strict=True))
-        labels, pseudo_labels = batch.labels.split(sizes)
-        supervised = segmentation_loss(labelled, labels, self.ce_weight)
-        return supervised + self.pseudo_weight * segmentation_loss(unlabelled, pseudo_labels, ce_weight=0)
+        true, pseudo = batch.split(hide_in_background(forward(batch.images), batch.undrawn))
+        supervised = segmentation_loss(true, batch.labels[: batch.labelled], self.ce_weight)
+        return supervised + self.pseudo_weight * segmentation_loss(pseudo, batch.labels[batch.labelled :], 0)

@@ -10,13 +10,18 @@ POLY_EXPONENT = 0.9
 SGD_DECAY, ADAMW_DECAY = 3e-5, 1e-2
 
 
-def make_optimizer(network: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    """Two groups of weights: the body's, and those of the layers that give logits."""
-    head = [parameter for layer in heads(network) for parameter in layer.parameters()]
-    body = [parameter for parameter in network.parameters() if all(parameter is not each for each in head)]
+def make_optimizer(networks: list[nn.Module], recipe: Recipe) -> torch.optim.Optimizer:
+    """Two groups of weights: the bodies', and those of the layers that give logits."""
+    in_heads = {
+        id(weight) for network in networks for layer in heads(network) for weight in layer.parameters()
+    }
+    weights = [weight for network in networks for weight in network.parameters() if weight.requires_grad]
+    body, head = (
+        [weight for weight in weights if (id(weight) in in_heads) == wanted] for wanted in (False, True)
+    )
     groups = [{"params": body}, {"params": head}]
     if recipe.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=0.99, nesterov=True, weight_decay=SGD_DECAY)
+        return torch.optim.SGD(groups, momentum=0.99, nesterov=True, weight_decay=SGD_DECAY, fused=True)
     return torch.optim.AdamW(
         groups, weight_decay=ADAMW_DECAY if recipe.optimizer == "adamw" else 0, fused=True
     )

@@ -1,107 +1,85 @@
 """The one training loop. A stage supplies its cases, its starting weights and its method."""
 
+import logging
 import math
 import shutil
 import time
-from dataclasses import replace
+import warnings
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import distributed, nn
 
 from nnseg_ext.data.files import staged, write_json
 from nnseg_ext.data.grid import whole
 from nnseg_ext.data.volumes import Volume
-from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError, without_traceback
 from nnseg_ext.evaluation.overlap import count_overlaps
-from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST, read_checkpoint
+from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST, read_checkpoint, write_checkpoint
 from nnseg_ext.inference.labelling import label_scan
 from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.networks.build import build_network, start_at_priors
 from nnseg_ext.networks.devices import mixed_precision
-from nnseg_ext.planning.plans import Plans
-from nnseg_ext.planning.splits import FoldName
+from nnseg_ext.networks.speed import for_training
+from nnseg_ext.planning.store import Store
 from nnseg_ext.progress import track
 from nnseg_ext.training import validation
-from nnseg_ext.training.fold import Fold
-from nnseg_ext.training.losses import Logits, segmentation_loss
-from nnseg_ext.training.methods import Batch, Method, Supervised
+from nnseg_ext.training.losses import Logits, hide_in_background, segmentation_loss
+from nnseg_ext.training.methods import Batch, Method
 from nnseg_ext.training.optimizers import make_optimizer, set_learning_rates
-from nnseg_ext.training.patches import Patches, Pool
+from nnseg_ext.training.patches import Patches
+from nnseg_ext.training.planned import PlannedTrainer
+from nnseg_ext.training.pool import Pool
+from nnseg_ext.training.stopping import stop_requests
 
-CHECKPOINT_SECONDS = 120
+log = logging.getLogger(__name__)
+
+CHECKPOINT_SECONDS = 120.0
+# A compiled network must train this long to win back the time that compiling took.
+COMPILE_SECONDS = 900
 MAX_GRADIENT_NORM = 12
 STEPS_PER_VALIDATION_BATCH = 10
+# Asking the other processes waits for the device.
+STEPS_PER_STOP_VOTE = 10
 
 
-class StageTrainer(nnUNetTrainer):
-    """As it stands, it trains on true labels from random weights."""
+@dataclass
+class Epoch:
+    """The one that is under way."""
 
-    configurations = ""
-    """The start of the names of the configurations that this trainer is for."""
-    quiet = False
-    """Log to the file only."""
-    finished = False
+    losses: list[torch.Tensor] = field(default_factory=list)
+    started: float = field(default_factory=time.time)
+
+
+class StageTrainer(PlannedTrainer):
+    """As it stands, it trains on true labels."""
+
     _best_ema: float | None
-    current_epoch: int
 
-    # nnU-Net reads this signature, so it must stay as the base class has it.
-    @without_traceback()
-    def __init__(
-        self,
-        plans: dict[str, Any],
-        configuration: str,
-        fold: FoldName,
-        dataset_json: dict[str, Any],
-        device: torch.device = torch.device("cuda"),  # noqa: B008
-    ) -> None:
-        self.context = Fold(Workspace.from_environment(), Plans.parse(plans, plans["plans_name"]), fold)
-        self.check_configuration(configuration)
-        made_from = self.context.signature(configuration)
-        super().__init__(plans, configuration, fold, dataset_json, device)
-        self.my_init_kwargs["made_from"] = made_from
-        self.pipeline = self.context.plans.pipeline
-        self.recipe = self.context.plans.recipe(configuration)
-        self.store = self.context.store(configuration)
-        self.num_epochs = self.recipe.epochs
-        self.num_iterations_per_epoch = self.recipe.steps_per_epoch
-        self.num_val_iterations_per_epoch = math.ceil(
-            self.recipe.steps_per_epoch / STEPS_PER_VALIDATION_BATCH
-        )
-        self.initial_lr = self.recipe.learning_rate
-        self.enable_deep_supervision = self.recipe.deep_supervision
-        self.inference_allowed_mirroring_axes = self.recipe.mirror_axes or None
-        self.grad_scaler = torch.amp.GradScaler("cuda", enabled=self.device.type == "cuda")
-        self.processes = distributed.get_world_size() if self.is_ddp else 1
+    @cached_property
+    def store(self) -> Store:
+        return self.context.store(self.configuration_name)
 
     # What a stage may override.
 
-    def check_configuration(self, name: str) -> None:
-        fitting = [
-            n for n in self.context.plans.content["configurations"] if n.startswith(self.configurations)
-        ]
-        if name not in fitting:
-            cure = (
-                f"Use {' or '.join(fitting)}."
-                if fitting
-                else "The planner left that stage out; see its reasons."
-            )
-            raise InputError(f"{type(self).__name__} cannot train the configuration {name}. {cure}")
-
-    def start_weights(self) -> None:
+    def start_weights(self, network: Any) -> None:
         """Not called when a checkpoint or -pretrained_weights gave the weights."""
-        start_at_priors(self.bare_network, torch.tensor(self.pipeline.class_shares))
+        start_at_priors(network, torch.tensor(self.pipeline.class_shares))
+        if self.recipe.weights != "random":
+            from nnseg_ext.networks.imagenet import load_imagenet  # Loads timm, which is slow.
+
+            load_imagenet(network, self.recipe.weights)
 
     def training_patches(self) -> Patches:
         return self.patches(self.context.split.train)
 
-    def method(self, patches: Patches) -> Method:
-        return Supervised(self.recipe.ce_weight)
+    def make_method(self) -> Method:
+        return Method(self.recipe.ce_weight)
 
     def validated_classes(self) -> list[int]:
         return list(range(1, self.store.ignore))
@@ -111,22 +89,25 @@ class StageTrainer(nnUNetTrainer):
     ) -> tuple[np.ndarray, torch.Tensor | None]:
         """A scan's classes and, if `soft`, the probabilities behind them."""
         prepared = segmenter.prepare(scan)
-        frame, logits = prepared.frame, segmenter.logits(prepared)
-        probabilities = None
+        frame, slabs, probabilities = prepared.frame, segmenter.slabs(prepared), None
         if soft:
-            fine, box = frame.to_scan(logits, whole(frame.shape))
+            logits = torch.cat(list(slabs), dim=1)
+            slabs, (fine, box) = iter([logits]), frame.to_scan(logits, whole(frame.shape))
             probabilities = torch.zeros(len(logits), *frame.scan_shape)
             probabilities[0] = 1
             probabilities[(slice(None), *box)] = fine.softmax(dim=0)
-        return label_scan(logits, frame).classes, probabilities
+        return label_scan(slabs, frame).classes, probabilities
 
     def patches(self, cases: list[str]) -> Patches:
         configuration = self.configuration_manager
         return Patches(
             labelled=Pool(
-                cases, self.store.load, {case: self.context.dataset.not_annotated(case) for case in cases}
+                cases,
+                self.store.load,
+                self.device,
+                {case: self.context.dataset.not_annotated(case) for case in cases},
             ),
-            pseudo_labelled=None,
+            others=None,
             patch=configuration.patch_size,
             halo=configuration.configuration.get("halo", 0),
             batch_size=configuration.batch_size,
@@ -153,59 +134,79 @@ class StageTrainer(nnUNetTrainer):
 
     def initialize(self) -> None:
         torch.manual_seed(self.pipeline.seed)
-        super().initialize()
-
-    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, None]:
-        return make_optimizer(self.network, self.recipe), None
-
-    def _build_loss(self) -> None:
-        """The method holds the loss."""
-
-    def do_split(self) -> tuple[list[str], list[str]]:
-        split = self.context.split
-        return split.train, split.train if self.fold == "all" else split.validation
-
-    def print_to_log_file(
-        self, *args: Any, also_print_to_console: bool = True, add_timestamp: bool = True
-    ) -> None:
-        shown = also_print_to_console and not self.quiet
-        super().print_to_log_file(*args, also_print_to_console=shown, add_timestamp=add_timestamp)
+        self.epoch = Epoch()
+        self.bare_network = self.new_network()
+        self.network = self.distributed(self.bare_network)
+        self.method = self.make_method()
+        self.networks = nn.ModuleList(filter(None, [self.network, self.method.companion()]))
+        self.optimizer = make_optimizer(list(self.networks), self.recipe)
+        self.grad_scaler = torch.amp.GradScaler("cuda", enabled=self.device.type == "cuda")
+        self.was_initialized = True
 
     def save_checkpoint(self, filename: str) -> None:
-        if self.local_rank == 0 and not self.disable_checkpointing:
-            with staged(Path(filename)) as draft:
-                super().save_checkpoint(str(draft))
-
-    @without_traceback()
-    def load_checkpoint(self, file: str, /) -> None:
-        self.context.check(read_checkpoint(Path(file)), self.configuration_name, Path(file))
-        super().load_checkpoint(file)
-        self.finished = Path(file).name == FINAL
-
-    @without_traceback()
-    def run_training(self) -> None:
-        # Saving a finished stage again would outdate all that was made from it.
-        if self.finished:
+        """As nnU-Net's, and also what it takes to go on in the middle of an epoch."""
+        if self.local_rank > 0 or self.disable_checkpointing:
             return
-        patches = self.training_patches()
+        companion = self.method.companion()
+        checkpoint = {
+            "network_weights": self.bare_network.state_dict(),
+            "optimizer_state": self.optimizer.state_dict(),
+            "grad_scaler_state": self.grad_scaler.state_dict(),
+            "logging": self.logger.get_checkpoint(),
+            "_best_ema": self._best_ema,
+            "current_epoch": self.current_epoch,
+            "init_args": self.my_init_kwargs,
+            "trainer_name": type(self).__name__,
+            "inference_allowed_mirroring_axes": self.recipe.mirror_axes or None,
+            "companion_weights": companion and _bare(companion).state_dict(),
+            "epoch_losses": self.epoch.losses,
+            "epoch_seconds": time.time() - self.epoch.started,
+        }
+        write_checkpoint(Path(filename), checkpoint)
+
+    def restore(self, file: Path) -> None:
         if not self.was_initialized:
             self.initialize()
-            self.start_weights()
+        checkpoint = read_checkpoint(file)
+        self.bare_network.load_state_dict(checkpoint["network_weights"])
+        if companion := self.method.companion():
+            _bare(companion).load_state_dict(checkpoint["companion_weights"])
+        self.optimizer.load_state_dict(checkpoint["optimizer_state"])
+        if checkpoint["grad_scaler_state"]:
+            self.grad_scaler.load_state_dict(checkpoint["grad_scaler_state"])
+        self.logger.load_checkpoint(checkpoint["logging"])
+        self._best_ema, self.current_epoch = checkpoint["_best_ema"], checkpoint["current_epoch"]
+        losses = [loss.to(self.device) for loss in checkpoint["epoch_losses"]]
+        self.epoch = Epoch(losses, time.time() - checkpoint["epoch_seconds"])
+
+    def run_epochs(self) -> None:
+        patches, held_out = self.training_patches(), self._validation_patches()
+        if not self.was_initialized:
+            self.initialize()
+            for network in self.networks:
+                self.start_weights(_bare(network))
         self._describe_run()
-        method, held_out = self.method(patches), self._validation_patches()
+        first = self.current_epoch * self.recipe.steps_per_epoch + len(self.epoch.losses)
         saved = time.monotonic()
-        for _ in track(range(self.current_epoch, self.num_epochs), self.configuration_name):
-            if self._out_of_patience():
-                self.print_to_log_file(
-                    f"Stopping: no better validation Dice in {self.recipe.patience} epochs."
-                )
-                break
-            self._run_epoch(method, patches, held_out)
-            if time.monotonic() - saved > CHECKPOINT_SECONDS:
-                self._save_progress(LATEST)
-                saved = time.monotonic()
-            self.current_epoch += 1
-        self._finish(keep_best=bool(self.recipe.patience and held_out))
+        with stop_requests() as signals:
+            for step in track(range(first, self.recipe.steps), self.configuration_name):
+                if not self.epoch.losses and self._out_of_patience():
+                    self.print_to_log_file(
+                        f"Stopping: no better validation Dice in {self.recipe.patience} epochs."
+                    )
+                    break
+                self.epoch.losses.append(self.step(patches, step))
+                if len(self.epoch.losses) == self.recipe.steps_per_epoch:
+                    self._end_epoch(held_out)
+                stopping = self._agree_to_stop(signals, step)
+                if stopping or time.monotonic() - saved > CHECKPOINT_SECONDS:
+                    self._mean_loss()
+                    self._save_progress(LATEST, plot=not stopping)
+                    saved = time.monotonic()
+                if stopping:
+                    log.warning(f"Saved {self.configuration_name} at step {step + 1} of {self.recipe.steps}.")
+                    return
+            self._finish(keep_best=bool(self.recipe.patience and held_out))
 
     @without_traceback()
     def perform_actual_validation(self, save_probabilities: bool = False) -> None:
@@ -213,8 +214,10 @@ class StageTrainer(nnUNetTrainer):
         if not cases:
             self.print_to_log_file("No validation: there are too few labelled patients to spare one.")
             return
-        weights = self.bare_network.state_dict()
-        segmenter = Segmenter(self.context.plans, self.configuration_name, weights, Options(self.device))
+        weights = {key: value.to("cpu", copy=True) for key, value in self.bare_network.state_dict().items()}
+        segmenter = Segmenter.planned(
+            self.context.plans, self.configuration_name, [weights], Options(self.device)
+        )
         dataset = self.context.dataset
         for case in track(cases[self.local_rank :: self.processes], "Validation"):
             scan, _ = dataset.read(dataset.cases[case])
@@ -229,43 +232,81 @@ class StageTrainer(nnUNetTrainer):
 
     # The loop.
 
-    @property
-    def bare_network(self) -> Any:
-        """The network without the wrappers for distribution and compilation."""
-        network = self.network.module if self.is_ddp else self.network
-        return getattr(network, "_orig_mod", network)
+    def new_network(self) -> Any:
+        channels, settings = len(self.pipeline.hounsfield), self.configuration_manager.configuration
+        network = build_network(settings, channels, self.store.ignore, self.recipe.deep_supervision)
+        return for_training(network, self.device)
 
-    def wait_for_all(self) -> None:
-        if self.is_ddp:
-            distributed.barrier()
+    def distributed(self, network: nn.Module) -> nn.Module:
+        """A network that learns, compiled where that pays, and kept in step with the other processes."""
+        cuda = self.device.type == "cuda"
+        if self.is_ddp and cuda:
+            network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
+        if self._do_i_compile() and self.recipe.expected_seconds > COMPILE_SECONDS:
+            network.compile()
+        if not self.is_ddp:
+            return network
+        return nn.parallel.DistributedDataParallel(network, device_ids=[self.local_rank] if cuda else None)
+
+    def step(self, patches: Patches, step: int) -> torch.Tensor:
+        # Like the patches, dropout and noise follow the step, so a resumed run draws the same.
+        self._generator().manual_seed(self.pipeline.seed + 1 + step * self.processes + self.local_rank)
+        set_learning_rates(self.optimizer, self.recipe, step)
+        self.optimizer.zero_grad()
+        loss = self.method.loss(self._forward, patches.batch(step))
+        self.grad_scaler.scale(loss).backward()
+        self.grad_scaler.unscale_(self.optimizer)
+        for network in self.networks:
+            if learning := [weight for weight in network.parameters() if weight.grad is not None]:
+                nn.utils.clip_grad_norm_(learning, MAX_GRADIENT_NORM)
+        self.grad_scaler.step(self.optimizer)
+        self.grad_scaler.update()
+        self.method.after_step()
+        return loss.detach()
+
+    def _generator(self) -> torch.Generator:
+        cuda = self.device.type == "cuda"
+        return torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator
 
     def _forward(self, images: torch.Tensor) -> Logits:
         with mixed_precision(self.device):
             return self.network(images)
 
-    def _run_epoch(self, method: Method, patches: Patches, held_out: Patches | None) -> None:
-        epoch, steps = self.current_epoch, self.num_iterations_per_epoch
-        self.on_epoch_start()
-        torch.manual_seed(self.pipeline.seed + epoch * self.processes + self.local_rank)
-        self.network.train()
-        losses = [
-            self._step(method, patches.batch(step), step)
-            for step in range(epoch * steps, (epoch + 1) * steps)
-        ]
-        loss = torch.stack(losses).mean().item()
+    def _agree_to_stop(self, signals: list[int], step: int) -> bool:
+        """All processes stop at the same step, or the others would wait for ever."""
+        if not self.is_ddp:
+            return bool(signals)
+        if step % STEPS_PER_STOP_VOTE:
+            return False
+        vote = torch.tensor(max(signals, default=0), device=self.device)
+        distributed.all_reduce(vote, distributed.ReduceOp.MAX)
+        if vote:
+            signals.append(int(vote))
+        return bool(vote)
+
+    def _mean_loss(self) -> float:
+        """Of the epoch so far. Weights that gave one which is not finite are never saved."""
+        loss = torch.stack(self.epoch.losses).mean().item() if self.epoch.losses else 0.0
         if not math.isfinite(loss):
             raise InputError(
-                f"{self.configuration_name}: the loss is {loss} in epoch {epoch}. Plan again with a lower "
-                "learning_rate or with optimizer=adamw for this stage."
+                f"{self.configuration_name}: the loss is {loss} in epoch {self.current_epoch + 1}, so the "
+                "weights have diverged. Plan again with a lower learning_rate or with optimizer=adamw for "
+                "this stage."
             )
+        return loss
+
+    def _end_epoch(self, held_out: Patches | None) -> None:
+        epoch, loss = self.current_epoch, self._mean_loss()
+        self.logger.log("epoch_start_timestamps", self.epoch.started, epoch)
         self.logger.log("train_losses", loss, epoch)
         self.logger.log("lrs", self.optimizer.param_groups[0]["lr"], epoch)
-
         if held_out:
-            self.on_validation_epoch_start()
-            batches = map(held_out.batch, range(self.num_val_iterations_per_epoch))
-            with np.errstate(invalid="ignore"):
-                self.on_validation_epoch_end([self._validate(batch) for batch in batches])
+            self.network.eval()
+            count = math.ceil(self.recipe.steps_per_epoch / STEPS_PER_VALIDATION_BATCH)
+            with np.errstate(invalid="ignore"), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Mean of empty slice")  # An organ that no patch shows.
+                self.on_validation_epoch_end([self._validate(held_out.batch(step)) for step in range(count)])
+            self.network.train()
         else:
             for key in ("val_losses", "mean_fg_dice", "dice_per_class_or_region"):
                 self.logger.log(key, math.nan, epoch)
@@ -273,33 +314,25 @@ class StageTrainer(nnUNetTrainer):
         dice, smoothed = (self.logger.get_value(key, -1) for key in ("mean_fg_dice", "ema_fg_dice"))
         scored = f", validation patch Dice {dice:.4f}" if held_out else ""
         self.print_to_log_file(f"Epoch {epoch + 1} of {self.num_epochs}: loss {loss:.4f}{scored}")
-        if held_out and (self._best_ema is None or smoothed > self._best_ema):
+        self.current_epoch, self.epoch = epoch + 1, Epoch()
+        # `nnseg train` reads the best checkpoint only where it stops early.
+        wanted = self.recipe.patience or not self.quiet
+        if held_out and wanted and (self._best_ema is None or smoothed > self._best_ema):
             self._best_ema = float(smoothed)
             self.save_checkpoint(str(Path(self.output_folder) / BEST))
-
-    def _step(self, method: Method, batch: Batch, step: int) -> torch.Tensor:
-        set_learning_rates(self.optimizer, self.recipe, step)
-        self.optimizer.zero_grad()
-        loss = method.loss(self._forward, batch)
-        self.grad_scaler.scale(loss).backward()
-        self.grad_scaler.unscale_(self.optimizer)
-        nn.utils.clip_grad_norm_(self.network.parameters(), MAX_GRADIENT_NORM)
-        self.grad_scaler.step(self.optimizer)
-        self.grad_scaler.update()
-        return loss.detach()
 
     def _validation_patches(self) -> Patches | None:
         """The same plain patches in every epoch, so that epochs can be compared."""
         if not self.context.split.validation:
             return None
-        plain = {"augment": False, "cutout": False, "mirror_axes": ()}
+        plain = {"augment": False, "distort": False, "cutout": False, "mirror_axes": ()}
         return replace(
             self.patches(self.context.split.validation), recipe=self.recipe.model_copy(update=plain)
         )
 
     @torch.no_grad()
     def _validate(self, batch: Batch) -> dict[str, Any]:
-        logits = batch.logits(self._forward)
+        logits = hide_in_background(self._forward(batch.images), batch.undrawn)
         finest = logits[0] if isinstance(logits, list) else logits
         predicted = finest.max(dim=1).indices.to(torch.uint8)
         overlaps = count_overlaps(
@@ -326,11 +359,12 @@ class StageTrainer(nnUNetTrainer):
             base = Path(self.output_folder_base)
             write_json(base / "plans.json", self.plans_manager.plans)
             write_json(base / "dataset.json", self.dataset_json)
-            shutil.copy(Path(self.preprocessed_dataset_folder_base) / "dataset_fingerprint.json", base)
+            with staged(base / "dataset_fingerprint.json") as draft:
+                shutil.copy(self.context.preprocessed / "dataset_fingerprint.json", draft)
 
-    def _save_progress(self, name: str) -> None:
+    def _save_progress(self, name: str, plot: bool = True) -> None:
         self.save_checkpoint(str(Path(self.output_folder) / name))
-        if self.local_rank == 0 and not self.quiet:
+        if plot and self.current_epoch and self.local_rank == 0 and not self.quiet:
             self.logger.plot_progress_png(self.output_folder)
 
     def _finish(self, keep_best: bool) -> None:
@@ -338,14 +372,15 @@ class StageTrainer(nnUNetTrainer):
         self.wait_for_all()
         if keep_best and not self.disable_checkpointing:
             self.bare_network.load_state_dict(read_checkpoint(folder / BEST)["network_weights"])
-        # A checkpoint records the epoch after the current one.
-        self.current_epoch -= 1
-        self._save_progress(FINAL)
         if self._best_ema is None and not self.quiet:
-            self.save_checkpoint(
-                str(folder / BEST)
-            )  # For --val_best: with no validation, the last is the best.
-        self.current_epoch += 1
-        (folder / LATEST).unlink(missing_ok=True)
+            # For --val_best: with no validation, the last is the best.
+            self.save_checkpoint(str(folder / BEST))
+        self._save_progress(FINAL)
+        if self.local_rank == 0:
+            (folder / LATEST).unlink(missing_ok=True)
         self.wait_for_all()
         self.print_to_log_file("Training done.")
+
+
+def _bare(network: nn.Module) -> nn.Module:
+    return network.module if isinstance(network, nn.parallel.DistributedDataParallel) else network

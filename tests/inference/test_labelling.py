@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage
-from support import ball, volume
+from support import CPU, ball, volume
 from torch import nn
 
 from nnseg_ext.atlas.atlas import OrganMap, Placement
@@ -29,15 +29,20 @@ def test_slabs_give_the_argmax_of_the_whole_interpolation(scan):
     logits[0] += 0.08
     expected = nn.functional.interpolate(logits[None], scan, mode="trilinear")[0].argmax(dim=0).numpy()
     assert len(np.unique(expected)) == 5
-    assert np.mean(label_scan(logits, Frame(scan, (1, 1, 1), whole(scan), own)).classes == expected) > 0.9995
+    assert (
+        np.mean(
+            label_scan(logits.split(7, dim=1), Frame(scan, (1, 1, 1), whole(scan), own)).classes == expected
+        )
+        > 0.9995
+    )
 
 
 def test_the_higher_probability_wins_in_any_order():
     box = whole((1, 1, 5))
-    base = Labelling(np.array([[[4, 4, 0, 1, 0]]], np.uint8), np.full((1, 1, 5), 0.8, np.float32))
     rows = {1: [0.6, 0.9, 0.7, 0.4, 0.9], 2: [0.7, 0.95, 0.7, 0.3, 0.2], 3: [0, 0, 0.6, 0.45, 0.8]}
     claims = [Claim(label, box, np.array([[row]], np.float32)) for label, row in rows.items()]
     for order in permutations(claims):
+        base = Labelling(np.array([[[4, 4, 0, 1, 0]]], np.uint8), np.full((1, 1, 5), 0.8, np.float32))
         assert fuse(base, rows, order).tolist() == [[[4, 2, 1, 0, 1]]]
 
 
@@ -47,7 +52,9 @@ def test_bowel_keeps_both_pieces_and_a_kidney_loses_its_speck():
     found[2, 25, 25] = 1
     logits = nn.functional.one_hot(torch.from_numpy(found).long()).movedim(-1, 0)
     prepared = Prepared(logits, Frame(SHAPE, (1, 1, 1), whole(SHAPE), SHAPE))
-    base = SimpleNamespace(prepare=lambda scan: prepared, logits=lambda prepared: logits)
+    base = SimpleNamespace(
+        prepare=lambda scan, home: prepared, slabs=lambda prepared, box: [logits], window=window()
+    )
     model = Model(Names.parse({"kidney": 1, "bowel": 2}), [False], base, largest_component=["kidney"])
     assert np.array_equal(model.segment(volume(np.zeros((1, *SHAPE)))), expected)
     assert np.array_equal(model.segment(volume(np.zeros((1, *SHAPE))), ["bowel"]), expected * (expected == 2))
@@ -65,8 +72,7 @@ class Threshold(nn.Module):
 
 
 def window(halo=0):
-    configuration = {"architecture": {}, "patch_size": [12, 12, 12], "halo": halo}
-    return SlidingWindow(Threshold(halo), configuration, 2, torch.device("cpu"), mirror_axes=(0,), exact=True)
+    return SlidingWindow([Threshold(halo)], [12, 12, 12], CPU, halo, mirror_axes=(0,), exact=True)
 
 
 @pytest.mark.parametrize("halo", [0, 3])

@@ -1,18 +1,27 @@
+import json
 import shutil
+from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
+from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
+from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from scipy import ndimage
-from support import execute, restore_as, save, stored
+from support import CPU, execute, restore_as, save, stored
 
 from nnseg_ext.data.phantoms import NAMES
+from nnseg_ext.data.volumes import read_scan
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError
 from nnseg_ext.evaluation.overlap import count_overlaps
+from nnseg_ext.inference import model as models
 from nnseg_ext.inference.atlas_files import write_atlas
+from nnseg_ext.inference.export import export
+from nnseg_ext.inference.folder import open_model
 from nnseg_ext.inference.predict import predict
+from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.pipeline.run import work_folder
 
 
@@ -150,7 +159,7 @@ def test_scans_and_labels_are_never_overwritten_by_default(learned, labelled_coh
 
 def test_a_damaged_model_is_refused(learned, scan, tmp_path):
     copy = shutil.copytree(learned, tmp_path / "copy")
-    (copy / "weights/3d_iso.safetensors").write_bytes(b"cut")
+    (copy / "weights/3d_iso.fold_0.safetensors").write_bytes(b"cut")
     with pytest.raises(InputError, match="missing or damaged"):
         predict(copy, scan, tmp_path / "out")
 
@@ -179,3 +188,61 @@ def test_the_atlas_is_written_alone_and_on_a_scan(learned, scan, labelled_cohort
     placed = write_atlas(learned, tmp_path / "placed", [scan], device="cpu")
     truth = stored(labelled_cohort.test_labels / scan.name)
     assert stored(placed[1])[truth == 6].mean() > 0.7 > 0.05 > stored(placed[1])[truth != 6].mean()
+
+
+def test_finished_scans_are_skipped_and_other_results_are_not_taken_for_them(learned, scan, tmp_path):
+    (first,) = predict(learned, restore_as(scan, tmp_path / "scans/a.nii.gz", "RAS"), tmp_path / "out")
+    written = first.stat().st_mtime_ns
+    restore_as(scan, tmp_path / "scans/b.nii.gz", "RAS")
+    assert all(file.exists() for file in predict(learned, tmp_path / "scans", tmp_path / "out"))
+    assert first.stat().st_mtime_ns == written
+    assert set(pd.read_csv(tmp_path / "out/volumes.csv")["case"]) == {"a", "b"}
+    with pytest.raises(InputError, match="another model, scan or options"):
+        predict(learned, tmp_path / "scans", tmp_path / "out", ["liver"])
+    restore_as(scan, tmp_path / "scans/a.nii.gz", "LPS")
+    with pytest.raises(InputError, match=r"already has a\.nii\.gz,"):
+        predict(learned, tmp_path / "scans", tmp_path / "out")
+
+
+def test_skipping_tiles_finds_the_same_organ_and_looks_further_when_it_must(learned, scan, monkeypatch):
+    with open_model(learned) as opened:
+        plain = opened.trained.model(Options(CPU))
+    volume, boxes, slabs = read_scan([scan]), [], Segmenter.slabs
+
+    def watched(segmenter, prepared, box=None):
+        boxes.extend([box] * (segmenter is plain.base))
+        return slabs(segmenter, prepared, box)
+
+    monkeypatch.setattr(Segmenter, "slabs", watched)
+    expected = plain.segment(volume, ["spleen"]) > 0
+    monkeypatch.setattr(models, "SKIP_MARGIN", 2)
+    found = replace(plain, skips=True).segment(volume, ["spleen"]) > 0
+    assert len(boxes) == 2 and boxes[0] != boxes[1] and (found != expected).sum() < 0.2 * expected.sum()
+    monkeypatch.setattr(models, "SKIP_MARGIN", -1)
+    assert np.array_equal(replace(plain, skips=True).segment(volume, ["spleen"]) > 0, expected)
+    assert boxes[3] == boxes[0]
+
+
+def test_a_stock_model_with_cubic_resampling_and_transposed_axes_gives_nnunets_result(
+    learned, scan, tmp_path
+):
+    folder = export(learned, tmp_path / "stock", stock=True)
+    plans = json.loads((folder / "plans.json").read_text())
+    plans |= {
+        "transpose_forward": [1, 2, 0],
+        "transpose_backward": [2, 0, 1],
+        "image_reader_writer": "SimpleITKIO",
+    }
+    for kind, order in {"data": 3, "seg": 1, "probabilities": 1}.items():
+        options = {"is_seg": kind == "seg", "order": order, "order_z": 0, "force_separate_z": None}
+        plans["configurations"]["3d_iso"] |= {
+            f"resampling_fn_{kind}": "resample_data_or_seg_to_shape",
+            f"resampling_fn_{kind}_kwargs": options,
+        }
+    (folder / "plans.json").write_text(json.dumps(plans))
+    file = restore_as(scan, tmp_path / "case.nii.gz", "ASR")
+    stock = nnUNetPredictor(device=CPU, perform_everything_on_device=False, allow_tqdm=False)
+    stock.initialize_from_trained_model_folder(str(folder), (0,))
+    theirs = NAMES.decode(stock.predict_single_npy_array(*SimpleITKIO().read_images([str(file)]))).T
+    (ours,) = predict(folder, file, tmp_path / "ours", exact=True)
+    assert (theirs == 6).sum() > 1000 and np.mean(stored(ours) == theirs) > 0.9995

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import timm
 import torch
@@ -5,7 +7,10 @@ from safetensors.torch import save_file
 
 from nnseg_ext.errors import InputError
 from nnseg_ext.networks import imagenet
+from nnseg_ext.networks.build import build_network
+from nnseg_ext.networks.speed import for_training
 from nnseg_ext.networks.swin_unet import SwinUNet
+from nnseg_ext.networks.transunet import TransUNet
 from nnseg_ext.networks.unpadded_unet import UnpaddedUNet
 
 
@@ -34,7 +39,7 @@ def swin_t(tmp_path_factory):
     """Swin-T with random weights in a file, as an offline site would give the real ones."""
     torch.manual_seed(0)
     model, file = (
-        timm.create_model(imagenet.MODEL).eval(),
+        timm.create_model(imagenet.MODELS[SwinUNet]).eval(),
         tmp_path_factory.mktemp("swin") / "model.safetensors",
     )
     save_file(model.state_dict(), file)
@@ -44,7 +49,7 @@ def swin_t(tmp_path_factory):
 def test_encoder_computes_what_timm_computes_and_the_decoder_mirrors_it(swin_t):
     source, file = swin_t
     network = SwinUNet(3, 2).eval()
-    imagenet.load_imagenet(network, file)
+    imagenet.load_imagenet(network, str(file))
     for stage in source.layers:
         stage.blocks = stage.blocks[:2]
     picture = torch.randn(1, 3, 224, 224)
@@ -57,7 +62,7 @@ def test_encoder_computes_what_timm_computes_and_the_decoder_mirrors_it(swin_t):
 def test_weights_fit_other_windows_and_channels(swin_t):
     source, file = swin_t
     network = SwinUNet(1, 2, (256, 96), window=8)
-    imagenet.load_imagenet(network, file)
+    imagenet.load_imagenet(network, str(file))
     torch.testing.assert_close(
         network.encoder.embed.proj.weight, source.patch_embed.proj.weight.sum(1, keepdim=True)
     )
@@ -76,4 +81,31 @@ def test_a_failed_download_is_an_error_that_names_the_cure(monkeypatch):
 
     monkeypatch.setattr(imagenet, "hf_hub_download", offline)
     with pytest.raises(InputError, match=r"--set teacher\.weights=FILE"):
-        imagenet.weights_file("imagenet")
+        imagenet.load_imagenet(SwinUNet(1, 2), "imagenet")
+
+
+def test_transunet_has_the_published_size_and_computes_what_timm_computes():
+    with torch.device("meta"):
+        assert millions(TransUNet(3, 9)) == pytest.approx(105.3, abs=0.1)
+    hybrid, network, tokens = timm.create_model(imagenet.MODELS[TransUNet]).eval(), TransUNet(3, 2).eval(), []
+    imagenet._start_transunet(network, hybrid)
+    network.norm.register_forward_hook(lambda module, inputs, output: tokens.append(output))
+    with torch.no_grad():
+        network(picture := torch.randn(1, 3, 224, 224))
+        expected = hybrid.norm(hybrid.blocks(hybrid.patch_embed(picture) + hybrid.pos_embed[:, 1:]))
+    torch.testing.assert_close(tokens[0], expected, atol=1e-3, rtol=1e-3)
+
+
+def test_the_fast_form_has_the_same_weights_outputs_and_gradients(tiny):
+    torch.manual_seed(0)
+    plain = build_network(tiny.plans.configuration("3d_iso"), 1, 10)
+    fast, patches = for_training(copy.deepcopy(plain), torch.device("cpu")), torch.randn(2, 1, 24, 24, 24)
+    assert list(fast.state_dict()) == list(plain.state_dict())
+    assert not any(isinstance(layer, torch.nn.InstanceNorm3d) for layer in fast.modules())
+    outputs = [network(patches) for network in (fast, plain)]
+    torch.testing.assert_close(*outputs, atol=1e-3, rtol=0)
+    for output in outputs:
+        output.square().mean().backward()
+    torch.testing.assert_close(
+        *(next(network.parameters()).grad for network in (fast, plain)), atol=1e-3, rtol=0
+    )

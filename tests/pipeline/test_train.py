@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import DATASET, TINY, planned, stored
+from support import CPU, DATASET, ON_CPU, TINY, planned, stored
 
 from nnseg_ext.data.phantoms import write_cohort
 from nnseg_ext.errors import InputError
@@ -18,9 +18,6 @@ from nnseg_ext.pipeline.train import train
 from nnseg_ext.planning.preprocessing import Prepared
 from nnseg_ext.planning.settings import load_settings
 from nnseg_ext.training.fold_atlas import atlas_cases, fold_atlas
-from nnseg_ext.training.pseudo_labels import PseudoLabels
-
-CPU = torch.device("cpu")
 
 
 def test_no_validation_patient_reaches_any_stage(tmp_path, cohort):
@@ -43,15 +40,13 @@ def test_no_validation_patient_reaches_any_stage(tmp_path, cohort):
                 file.unlink()
             store.save(case, noise, random.integers(10, size=old.frame.scan_shape, dtype=np.uint8))
     for fold in (first, second):
-        train(501, fold.workspace.raw.parent / "model", device="cpu", workspace=fold.workspace)
+        train(501, fold.workspace.raw.parent / "model", engine=ON_CPU, workspace=fold.workspace)
 
     for stage in first.stages:
         torch.testing.assert_close(dict(first.weights(stage)), dict(second.weights(stage)), atol=0, rtol=0)
     ours, theirs = (next(iter(fold_atlas(fold, CPU).maps.values())) for fold in (first, second))
     assert np.array_equal(ours.probability, theirs.probability) and ours.margin == theirs.margin
-    pseudo_labelled = {
-        file.name.removesuffix(".nii.gz") for file in PseudoLabels(first, CPU).folder.glob("*.gz")
-    }
+    pseudo_labelled = {file.name.removesuffix(".nii.gz") for file in first.pseudo_files.folder.glob("*.gz")}
     assert pseudo_labelled == {"phantom05", *first.split.partial}
     assert not {*first.split.validation, "phantom04", "copy"} & {
         c for cases in atlas_cases(first) for c in cases
@@ -63,8 +58,8 @@ def test_the_model_holds_what_won_and_the_report_says_so(tiny, open_page):
     manifest = json.loads((model / "model.json").read_text())
     parts, scores = manifest["composition"], manifest["report"]["validation"]
     assert list(scores) == ["teacher", "student", "expert", "model", "atlas coverage"]
-    kept = {parts["base"], "3d_locator", *(f"expert_{organ}" for organ in parts["experts"])}
-    assert {file.stem for file in (model / "weights").iterdir()} == kept
+    kept = {parts["base"], "3d_iso", "3d_locator", *(f"expert_{organ}" for organ in parts["experts"])}
+    assert {file.name.split(".")[0] for file in (model / "weights").iterdir()} == kept
 
     page = open_page(report_file(model))
     assert page.locator("h2").all_inner_texts() == [
@@ -88,7 +83,7 @@ def test_run_works_with_one_labelled_case_resumes_and_protects_its_result(tmp_pa
     with pytest.raises(InputError, match="holds another model"):
         run(cohort.sources, model, settings, budget=60, device="cpu")
     shutil.rmtree(model)
-    with pytest.raises(InputError, match="training from other files or options"):
+    with pytest.raises(InputError, match="training from other cases or options"):
         run(cohort.sources, model, settings, budget=60, device="cpu")
     with pytest.raises(InputError, match="holds another model or other files"):
         run(cohort.sources, cohort.sources.images, settings, device="cpu")
@@ -98,13 +93,6 @@ def test_a_refused_run_leaves_nothing(tmp_path, cohort):
     with pytest.raises(InputError, match="--sparse"):
         run(replace(cohort.sources, slices=None), tmp_path / "model", device="cpu")
     assert not list(tmp_path.iterdir())
-
-
-def test_checkpoints_from_other_plans_are_neither_used_nor_overwritten(tiny, tmp_path):
-    shutil.copytree(tiny.workspace.raw.parent, tmp_path, dirs_exist_ok=True)
-    fold = planned(tmp_path, None, [*TINY, "student.epochs=3"])
-    with pytest.raises(InputError, match=r"Student__nnsegPlans__3d_iso.* other plans"):
-        train(501, tmp_path / "other", device="cpu", workspace=fold.workspace)
 
 
 def test_sparse_labels_alone_train_every_stage(tmp_path):

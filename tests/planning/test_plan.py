@@ -10,7 +10,7 @@ from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPre
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
-from support import DATASET, TINY, ModelledHardware, ball, planned, save, write_json
+from support import DATASET, ON_CPU, TINY, ModelledHardware, ball, planned, save, write_json
 
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.phantoms import write_cohort
@@ -123,7 +123,7 @@ def test_an_existing_nnunet_data_set_of_masked_mri_in_nrrd_works_as_it_is(tmp_pa
         list(map(str, case.images)), None, manager, settings, fold.dataset.description
     )
     np.testing.assert_allclose(fold.store("3d_iso").load("c0").image[:], expected, atol=1e-4)
-    assert list(train(501, tmp_path / "model", device="cpu", workspace=fold.workspace).table["model"]) == [
+    assert list(train(501, tmp_path / "model", engine=ON_CPU, workspace=fold.workspace).table["model"]) == [
         "liver"
     ]
 
@@ -142,7 +142,7 @@ def decide(tmp_path_factory, cohort):
     """Plans for the phantoms as if they were 1 mm scans, without preprocessing them."""
     folder = tmp_path_factory.mktemp("decide")
     fold = planned(folder, cohort.sources)
-    measured = take_fingerprint(fold.dataset)
+    measured = take_fingerprint(fold.dataset, folder / "records")
     fine = [
         replace(
             facts,
@@ -221,9 +221,9 @@ def test_japa_preset_is_the_papers(decide):
             False,
             (),
         )
-    assert plans.expert("expert_liver").head == "random"
+    assert plans.expert("expert_liver").start == "new_head"
     assert plans.recipe("expert_liver").steps > plans.recipe("expert_gallbladder").steps
-    assert not plans.pipeline.semi_supervised
+    assert not plans.pipeline.taught
 
 
 def test_real_organs_are_judged_compact_and_full_labels_raise_no_question(tmp_path, real_data):
@@ -231,4 +231,4 @@ def test_real_organs_are_judged_compact_and_full_labels_raise_no_question(tmp_pa
     fold = planned(tmp_path, Sources(data / "images", data / "labels", data / "labels.json"), ["spacing=8"])
     # In some of these scans the ascending aorta is a piece of its own.
     assert set(fold.dataset.names.structures) - set(fold.plans.pipeline.experts) == {"aorta"}
-    assert not fold.plans.pipeline.semi_supervised
+    assert not fold.plans.pipeline.taught

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from support import ROOT
 
@@ -56,4 +58,4 @@ def test_every_setting_is_documented():
         settings.ExpertSettings,
     )
     keys = {key for model in (settings.Settings, *stages) for key in model.model_fields}
-    assert {key for key in keys if f"{key}`" not in manual} == set()
+    assert {key for key in keys if not re.search(rf"{key}\.?`", manual)} == set()

@@ -107,7 +107,8 @@ def test_stock_predictor_runs_it_and_agrees_with_ours(trained, tmp_path, line):
     )
     for ours in predict(results(trained, *line), scans, tmp_path / "ours", exact=True, device="cpu"):
         theirs = trained.dataset.user_names.decode(stored(tmp_path / "stock" / ours.name))
-        assert np.array_equal(stored(ours), theirs)
+        # nnU-Net adds up its tiles in float16, which decides some near ties of these untrained networks.
+        assert np.mean(stored(ours) == theirs) > 0.999
 
 
 def test_a_stage_names_the_command_that_must_come_first(trained):

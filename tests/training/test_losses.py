@@ -1,10 +1,10 @@
 import pytest
 import torch
 from nnunetv2.training.loss.compound_losses import DC_and_CE_loss
-from torch import distributed, multiprocessing, nn
+from torch import nn
 
 from nnseg_ext.training.losses import segmentation_loss
-from nnseg_ext.training.methods import Batch, PseudoLabelled, Supervised
+from nnseg_ext.training.methods import Batch, Method, PseudoLabelled
 
 CLASSES = IGNORE = 4
 
@@ -30,7 +30,7 @@ def supervised_loss(logits, labels):
 
 def test_supervised_loss_is_equations_3_and_4():
     logits, labels = example()
-    loss = Supervised(0.3).loss(lambda images: images, Batch(logits, labels, 2))
+    loss = Method(0.3).loss(lambda images: images, Batch(logits, labels, 2))
     torch.testing.assert_close(loss, supervised_loss(logits, labels))
 
 
@@ -50,10 +50,10 @@ def test_loss_with_ignored_voxels_is_nnunets():
     torch.testing.assert_close(segmentation_loss(logits, labels, 0.3), theirs(logits, labels[:, None]) + 0.7)
 
 
-@pytest.mark.parametrize("method", [Supervised(0.3), PseudoLabelled(0.3, 1)])
-def test_ignored_voxels_give_no_gradient(method):
+@pytest.mark.parametrize(("method", "labelled"), [(Method(0.3), 2), (PseudoLabelled(0.3, 1), 1)])
+def test_ignored_voxels_give_no_gradient(method, labelled):
     logits, labels = example(with_ignored=True)
-    method.loss(lambda images: images, Batch(logits, labels, 1)).backward()
+    method.loss(lambda images: images, Batch(logits, labels, labelled)).backward()
     assert torch.equal(logits.grad.abs().sum(dim=1) == 0, labels == IGNORE)
 
 
@@ -64,7 +64,7 @@ def test_a_structure_that_was_not_annotated_may_be_predicted_for_free():
     swapped[0] = swapped[0][[2, 1, 0, 3]]
 
     def loss(values, undrawn):
-        return Supervised(0.3).loss(lambda images: [images], Batch(values, labels, 2, undrawn))
+        return Method(0.3).loss(lambda images: [images], Batch(values, labels, 2, undrawn))
 
     torch.testing.assert_close(loss(swapped, undrawn), loss(logits, undrawn))
     assert not torch.isclose(loss(swapped, None), loss(logits, None))
@@ -81,8 +81,8 @@ def test_a_patch_with_nothing_annotated_gives_no_loss():
 def test_the_loss_stays_exact_on_a_full_size_patch():
     logits, labels = torch.zeros(1, CLASSES, 128, 128, 128), torch.ones(1, 128, 128, 128, dtype=torch.long)
     logits[:, 1] = 3
-    assert segmentation_loss(logits, labels, 0.3) == pytest.approx(
-        supervised_loss(logits.double(), labels), abs=1e-3
+    assert segmentation_loss(logits, labels, 0.3).item() == pytest.approx(
+        supervised_loss(logits.double(), labels).item(), abs=1e-3
     )
 
 
@@ -91,26 +91,3 @@ def test_each_coarser_scale_counts_half():
     coarse = logits[..., ::2, ::2]
     expected = (supervised_loss(logits, labels) + supervised_loss(coarse, labels[..., 1::2, 1::2]) / 2) / 1.5
     torch.testing.assert_close(segmentation_loss([logits, coarse], labels, 0.3), expected)
-
-
-def _gradient(images, labels, labelled, wrap=lambda network: network):
-    torch.manual_seed(0)
-    network = nn.Conv3d(CLASSES, CLASSES, 1)
-    wrapped = wrap(network)
-    PseudoLabelled(0.3, 1).loss(wrapped, Batch(images.detach(), labels, labelled)).backward()
-    return network.weight.grad
-
-
-def _in_process(rank, folder):
-    torch.set_num_threads(1)
-    distributed.init_process_group("gloo", f"file://{folder}/meeting", world_size=2, rank=rank)
-    images, labels = example(with_ignored=True)
-    part = slice(rank, rank + 1)
-    gradient = _gradient(images[part], labels[part], 1 - rank, nn.parallel.DistributedDataParallel)
-    torch.save(gradient, folder / f"{rank}.pt")
-    distributed.destroy_process_group()
-
-
-def test_two_processes_get_the_gradient_of_the_joined_batch(tmp_path):
-    multiprocessing.spawn(_in_process, (tmp_path,), nprocs=2)
-    torch.testing.assert_close(torch.load(tmp_path / "1.pt"), _gradient(*example(with_ignored=True), 1))

@@ -90,7 +90,8 @@ def _rasterise(file: Path, name: str, contours: list[Dataset], grid: Grid) -> Se
 
 def _item(**attributes: Any) -> Dataset:
     item = Dataset()
-    item.update(attributes)
+    for keyword, value in attributes.items():
+        setattr(item, keyword, value)
     return item
 
 

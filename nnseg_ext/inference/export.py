@@ -1,0 +1,73 @@
+"""`nnseg export`."""
+
+import logging
+import shutil
+import zipfile
+from pathlib import Path
+
+import torch
+
+from nnseg_ext.data.files import read_json, staged, write_json
+from nnseg_ext.errors import InputError
+from nnseg_ext.inference import folder
+from nnseg_ext.inference.checkpoints import FINAL
+from nnseg_ext.networks.build import NETWORKS
+from nnseg_ext.planning.plans import ISOTROPIC
+
+log = logging.getLogger(__name__)
+
+
+def export(model: Path, out: Path, stock: bool = False) -> Path:
+    """Write a model as one file or, with `stock`, its generalist as a folder that plain nnU-Net runs."""
+    if out.exists():
+        raise InputError(f"{out} exists. Choose another name.")
+    with folder.open_model(model) as stored, staged(out) as draft:
+        (_write_stock if stock else _write_archive)(stored, draft)
+    log.info(f"Exported to {out}")
+    return out
+
+
+def _write_archive(stored: folder.Stored, file: Path) -> None:
+    """Only the model's own files, whatever else was put into its folder."""
+    trained, folds = stored.trained, stored.manifest["folds"]
+    names = [
+        folder.CARD,
+        folder.MANIFEST,
+        folder.PLANS,
+        folder.DESCRIPTION,
+        *[folder.ATLAS] * bool(trained.atlas),
+    ]
+    names += [folder.weights_name(name, fold) for name in trained.configurations for fold in folds]
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in names:
+            with (
+                (stored.root / name).open("rb") as source,
+                archive.open(name, "w", force_zip64=True) as target,
+            ):
+                shutil.copyfileobj(source, target)
+
+
+def _write_stock(stored: folder.Stored, target: Path) -> None:
+    trained = stored.trained
+    configuration = trained.plans.configuration(ISOTROPIC)
+    network = configuration["architecture"]["network_class_name"]
+    if not trained.configurations or network not in (NETWORKS["unet"], NETWORKS["resenc"]):
+        raise InputError(
+            "This model's generalist is none of nnU-Net's own networks. Export it without --stock."
+        )
+    write_json(target / "plans.json", trained.plans.content | {"configurations": {ISOTROPIC: configuration}})
+    write_json(target / "dataset.json", read_json(stored.root / folder.DESCRIPTION))
+    (target / folder.CARD).write_bytes((stored.root / folder.CARD).read_bytes())
+    for fold, weights in zip(stored.manifest["folds"], trained.weights(ISOTROPIC), strict=True):
+        checkpoint = {
+            "network_weights": weights,
+            "trainer_name": "nnUNetTrainer",
+            "init_args": {"configuration": ISOTROPIC},
+            "inference_allowed_mirroring_axes": trained.plans.recipe(ISOTROPIC).mirror_axes or None,
+        }
+        (target / f"fold_{int(fold) if fold != 'all' else fold}").mkdir()
+        torch.save(checkpoint, target / f"fold_{fold}" / FINAL)
+    numbers = ", ".join(f"{label} {name}" for name, label in trained.names.classes.items())
+    log.info(
+        f"This is the generalist alone, with no experts or largest-piece rule. nnU-Net writes: {numbers}."
+    )

@@ -1,0 +1,67 @@
+"""The same networks, in the form that the device runs fastest. Their weights keep their names."""
+
+import ctypes
+import platform
+from functools import cache
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from nnseg_ext.networks.devices import low_precision
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_PRODUCTS = (nn.Linear, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class SampleNorm(nn.Module):
+    """Instance norm, as batch norm of each sample alone, which needs no change of memory layout."""
+
+    def __init__(self, original: nn.InstanceNorm2d | nn.InstanceNorm3d) -> None:
+        super().__init__()
+        self.weight, self.bias, self.eps = original.weight, original.bias, original.eps
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        def normalise(sample: torch.Tensor) -> torch.Tensor:
+            return functional.batch_norm(sample, None, None, self.weight, self.bias, True, 0.0, self.eps)
+
+        if len(features) == 1:
+            return normalise(features)
+        return torch.cat([normalise(sample) for sample in features.split(1)])
+
+
+def for_training(network: nn.Module, device: torch.device) -> nn.Module:
+    """A processor's convolutions want channels last, and would else reorder every layer's features."""
+    if device.type != "cpu":
+        return network.to(device)
+    _reuse_freed_memory()
+    # nnU-Net's networks hold each layer under two names, and both get the replacement.
+    for parent in list(network.modules()):
+        for name, layer in parent.named_children():
+            if isinstance(layer, nn.InstanceNorm2d | nn.InstanceNorm3d) and not layer.track_running_stats:
+                setattr(parent, name, SampleNorm(layer))
+        if isinstance(parent, _PRODUCTS) and parent.weight.ndim > 2:
+            layout = torch.channels_last if parent.weight.ndim == 4 else torch.channels_last_3d
+            parent.weight.data = parent.weight.data.to(memory_format=layout)
+    return network
+
+
+def for_prediction(network: nn.Module, device: torch.device, exact: bool) -> nn.Module:
+    if exact:
+        _reuse_freed_memory()
+        return network.to(device).eval()
+    if dtype := low_precision(device):
+        # Once, where mixed precision would do it for every tile.
+        for layer in network.modules():
+            if type(layer) in _PRODUCTS:
+                layer.to(dtype)
+    return for_training(network, device).eval()
+
+
+@cache
+def _reuse_freed_memory() -> None:
+    """glibc gives each large block back to the system, and getting it again takes half a network's time."""
+    if platform.libc_ver()[0] == "glibc":
+        library = ctypes.CDLL(None)
+        library.mallopt(_M_MMAP_MAX, 0)
+        library.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,1 @@
+"""Comparisons of methods, each as one file and one command."""

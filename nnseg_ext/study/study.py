@@ -1,0 +1,154 @@
+"""`nnseg study`."""
+
+import logging
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nnseg_ext.data.dataset import Dataset
+from nnseg_ext.data.files import read_json, remembered, stamp, visible_entries, write_json
+from nnseg_ext.data.locks import locked
+from nnseg_ext.data.workspace import Workspace
+from nnseg_ext.errors import InputError
+from nnseg_ext.evaluation.evaluate import evaluate
+from nnseg_ext.evaluation.leaderboard import Leaderboard
+from nnseg_ext.inference.checkpoints import read_checkpoint
+from nnseg_ext.inference.predict import predict
+from nnseg_ext.networks.build import build_network
+from nnseg_ext.networks.devices import choose_device
+from nnseg_ext.pipeline.jobs import Engine, Job
+from nnseg_ext.pipeline.stage_jobs import stage_jobs
+from nnseg_ext.pipeline.train import write_model
+from nnseg_ext.planning.hardware import Hardware, LocalHardware
+from nnseg_ext.planning.plan import write_plans
+from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, REFINER, TEACHER, expert_configuration
+from nnseg_ext.planning.settings import format_duration
+from nnseg_ext.progress import print_table, track
+from nnseg_ext.study.cohorts import Cohorts
+from nnseg_ext.study.report import Costs, write_study_report
+from nnseg_ext.study.runs import Run, RunPlanner
+from nnseg_ext.study.spec import Spec
+
+log = logging.getLogger(__name__)
+
+MARKER = "study.json"
+
+
+def study(
+    spec: Spec,
+    out: Path,
+    engine: Engine | None = None,
+    dry_run: bool = False,
+    workspace: Workspace | None = None,
+    hardware: Hardware | None = None,
+) -> Leaderboard | None:
+    """Run methods x label counts x seeds x folds, and score them. The same call resumes."""
+    workspace, engine, out = workspace or Workspace.from_environment(), engine or Engine(), out.absolute()
+    if spec.dataset is None:
+        raise InputError("The study names no data set. Give --dataset.")
+    source = Dataset(workspace.raw / workspace.dataset_name(spec.dataset))
+    if out.is_file() or (visible_entries(out) and not (out / MARKER).is_file()):
+        raise InputError(f"{out} holds other files. Choose another --out.")
+    if (out / MARKER).is_file() and read_json(out / MARKER)["dataset"] != source.folder.name:
+        raise InputError(f"{out} holds a study of another data set. Choose another --out.")
+
+    with locked(out):
+        write_json(out / MARKER, {"dataset": source.folder.name})
+        cohorts = Cohorts(source, spec, out)
+        references, names = cohorts.references()
+        runs = list(RunPlanner(cohorts, hardware or LocalHardware(choose_device(engine.device))).runs())
+        _list(runs)
+        if dry_run:
+            return None
+
+        jobs: list[Job] = []
+        for run in track(runs, "Preparing the runs"):
+            with locked(run.fold.preprocessed, wait=True):
+                write_plans(
+                    run.part.dataset, run.cohort, run.fold.plans, run.fold.preprocessed, run.settings.folds
+                )
+            own = stage_jobs(run.fold, engine.width, run.stages)
+            jobs += [*own, Job(_title(run), partial(_test, run, out), tuple(job.name for job in own))]
+        results = engine.run(jobs, out / "slurm")
+
+        costs = [(run.variant, results[_title(run)]) for run in runs]
+        seeds = dict.fromkeys(_predictions(run, out) for run in runs)
+        return evaluate(
+            references,
+            list(seeds),
+            out,
+            names,
+            sparse=False if names is None else None,
+            report=partial(write_study_report, costs),
+        )
+
+
+def _title(run: Run) -> str:
+    return f"{run.variant.name}, seed {run.seed}, {run.fold.dataset_name}"
+
+
+def _predictions(run: Run, out: Path) -> Path:
+    return out / "predictions" / f"{run.variant.name}_seed{run.seed}"
+
+
+def _list(runs: Sequence[Run]) -> None:
+    def row(run: Run) -> list[str]:
+        shared = [
+            run.fold.role(stage) for stage in run.stages if run.fold.owner(stage) != run.fold.plans.name
+        ]
+        data = run.fold.dataset_name.removeprefix("Dataset001_").replace("_", " ")
+        return [run.variant.name, str(run.seed), data, ", ".join(shared), format_duration(run.own_seconds)]
+
+    total = format_duration(sum(run.own_seconds for run in runs))
+    title = f"{len(runs)} runs. Expected training: {total} on one device, finished stages included."
+    print_table(title, ("Method", "Seed", "Data", "Shared with an earlier run", "Time"), map(row, runs))
+
+
+def _test(run: Run, out: Path, device: torch.device) -> Costs:
+    fold = run.fold
+    if run.variant.method.stage == "teacher":
+        model, networks = fold.checkpoint(TEACHER).parents[1], [TEACHER]
+        source: Any = fold.run(TEACHER)
+    else:
+        model = out / "models" / _predictions(run, out).name / fold.dataset_name
+        parts = write_model([fold], model, device, origin=fold.plans.name).composition
+        networks = [
+            parts.base,
+            *[ISOTROPIC] * (parts.base == REFINER),
+            *map(expert_configuration, parts.experts),
+        ]
+        networks = [
+            name for name in networks + [LOCATOR] * bool(parts.experts or parts.skips) if name in fold.stages
+        ]
+        source = read_json(model / "model.json")
+    scans, folder = run.part.test_scans, _predictions(run, out)
+
+    def timed() -> float:
+        started = time.monotonic()
+        results = predict(model, scans, folder, device=device.type, overwrite=True)
+        return (time.monotonic() - started) / len(results)
+
+    inputs = [stamp(file) for file in sorted(scans.rglob("[!.]*")) if file.is_file()]
+    predicting = remembered(folder / f".{fold.dataset_name}.seconds", [source, inputs], timed)
+    with torch.device("meta"):
+        channels, classes = len(fold.plans.pipeline.hounsfield), len(fold.plans.pipeline.class_shares)
+        built = [build_network(fold.plans.configuration(name), channels, classes) for name in networks]
+    parameters = sum(weight.numel() for network in built for weight in network.parameters())
+    return Costs(len(run.cohort.patients), parameters, _training_seconds(run), predicting)
+
+
+def _training_seconds(run: Run) -> float:
+    """As measured, and with shared stages counted in full."""
+    fold, seconds = run.fold, 0.0
+    for stage in run.stages:
+        history = read_checkpoint(fold.checkpoint(stage))["logging"]
+        seconds += sum(history["epoch_end_timestamps"]) - sum(history["epoch_start_timestamps"])
+    if any(TEACHER in fold.needs(stage) for stage in run.stages):
+        seconds += sum(
+            fold.pseudo_files.record(case).get("seconds", 0) for case in fold.split.pseudo_labelled
+        )
+    return seconds

@@ -1,0 +1,105 @@
+"""The usual semi-supervised methods, with the settings of SSL4MIS.
+
+Each adds to the supervised loss a term on the unlabelled patches, at their finest scale.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from nnseg_ext.networks.devices import mixed_precision
+from nnseg_ext.training.losses import Logits, mean_over_processes, segmentation_loss
+from nnseg_ext.training.methods import Batch, Forward, Method
+
+AVERAGING = 0.99
+NOISE, NOISE_LIMIT = 0.1, 0.2
+
+
+@dataclass
+class Ramped(Method):
+    final_weight: float
+
+    def weight(self, batch: Batch) -> float:
+        return self.final_weight * math.exp(-5 * (1 - batch.progress) ** 2)
+
+
+@dataclass
+class EntropyMin(Ramped):
+    """The mean entropy of the predictions, over that of an even guess (Vu et al., 2019)."""
+
+    def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
+        logits = forward(batch.images)
+        log_probabilities = _unlabelled(logits, batch).log_softmax(dim=1)
+        entropy = -(log_probabilities.exp() * log_probabilities).sum(dim=1) / math.log(
+            log_probabilities.shape[1]
+        )
+        return batch.supervised_loss(logits, self.ce_weight) + self.weight(batch) * mean_over_processes(
+            entropy
+        )
+
+
+@dataclass
+class MeanTeacher(Ramped):
+    """The squared distance to the softmax of the weights' moving average (Tarvainen and Valpola, 2017)."""
+
+    student: nn.Module
+    teacher: nn.Module
+    steps: int
+    """In the whole training."""
+    _decay: float = 0
+
+    def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
+        # A plain mean of all steps so far, until that is the slower of the two.
+        self._decay = min(1 - 1 / (round(batch.progress * self.steps) + 1), AVERAGING)
+        logits, images = forward(batch.images), batch.images[batch.labelled :]
+        own = _unlabelled(logits, batch).softmax(dim=1)
+        target = own.detach()
+        if len(images):  # One of several processes may hold labelled patches only.
+            with torch.no_grad(), mixed_precision(images.device):
+                noisy = self.teacher(
+                    images + (NOISE * torch.randn_like(images)).clamp(-NOISE_LIMIT, NOISE_LIMIT)
+                )
+            target = (noisy[0] if isinstance(noisy, list) else noisy).float().softmax(dim=1)
+        consistency = mean_over_processes((own - target) ** 2)
+        return batch.supervised_loss(logits, self.ce_weight) + self.weight(batch) * consistency
+
+    def companion(self) -> nn.Module:
+        return self.teacher
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        for average, weight in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+            average.lerp_(weight, 1 - self._decay)
+
+
+@dataclass
+class CrossTeaching(Ramped):
+    """Two networks, each of which also learns the other's best classes.
+
+    With cross-entropy this is cross pseudo supervision (Chen et al., 2021), and with Dice bidirectional
+    teaching (Qin et al., 2024).
+    """
+
+    other: nn.Module
+    cross_ce_weight: float
+
+    def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
+        with mixed_precision(batch.images.device):
+            second = self.other(batch.images)
+        both = forward(batch.images), second
+        guesses = [_unlabelled(logits, batch) for logits in both]
+        supervised = [batch.supervised_loss(logits, self.ce_weight) for logits in both]
+        crossed = [
+            segmentation_loss(own, other.detach().max(dim=1).indices, self.cross_ce_weight)
+            for own, other in (guesses, guesses[::-1])
+        ]
+        return supervised[0] + supervised[1] + self.weight(batch) * (crossed[0] + crossed[1])
+
+    def companion(self) -> nn.Module:
+        return self.other
+
+
+def _unlabelled(logits: Logits, batch: Batch) -> torch.Tensor:
+    return batch.split(logits)[1][0].float()

@@ -1,0 +1,48 @@
+"""Augmentation beyond nnU-Net's, which stands in for the patients that a small cohort lacks."""
+
+import numpy as np
+import torch
+
+from nnseg_ext.training.augment import enlarge, to_device, turning
+
+ODDS = 0.8
+# Standard deviations: degrees, and shares of half a patch.
+ROTATION, BEND, BEND_KNOTS = 10, 0.06, 5
+# Logarithms: the most for all axes together, and for each by itself.
+SCALE, STRETCH = 0.2, 0.15
+# Standard deviations of the gain's logarithm: over the whole patch, and from place to place.
+GAIN, SHADING, SHADING_KNOTS = 0.1, 0.15, 4
+SHORT_ODDS, SHORTEST = 0.1, 0.25
+
+
+def random_shape(
+    random: np.random.Generator, dimensions: int, turned: int, matrix: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Another body's proportions, unless nnU-Net's `matrix` has changed them, and a smooth bend."""
+    scales = np.exp(random.uniform(-SCALE, SCALE) + random.uniform(-STRETCH, STRETCH, turned))
+    own = turning(dimensions, turned, random.normal(0, ROTATION, 3), scales)
+    return own if matrix is None else matrix, random.normal(0, BEND, (dimensions, *[BEND_KNOTS] * dimensions))
+
+
+def shade(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
+    """A gain that varies smoothly, as contrast agent brightens organs more in some patients."""
+    if random.random() > ODDS:
+        return image
+    knots = random.normal(0, SHADING, (len(image), *[SHADING_KNOTS] * (image.ndim - 1))) + random.normal(
+        0, GAIN
+    )
+    darkest = image.amin(dim=tuple(range(1, image.ndim)), keepdim=True)
+    return darkest + (image - darkest) * enlarge(to_device(np.exp(knots), image.device), image.shape[1:])
+
+
+def shorten(
+    image: torch.Tensor, labels: torch.Tensor, ignore: int, random: np.random.Generator
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Pad as prediction pads a scan that is shorter than the patch, which a network else has never seen."""
+    cut = int(len(labels) * random.uniform(0, 1 - SHORTEST) / 2)
+    if random.random() > SHORT_ODDS or not cut:
+        return image, labels
+    image, labels = image.clone(), labels.clone()
+    for end in (slice(cut), slice(-cut, None)):
+        image[:, end], labels[end] = 0, ignore
+    return image, labels

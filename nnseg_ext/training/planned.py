@@ -1,0 +1,134 @@
+"""What every trainer does around its loop: it knows what it is made from, and loses no earlier result."""
+
+import itertools
+import logging
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from torch import distributed
+
+from nnseg_ext.data.files import remove_drafts
+from nnseg_ext.data.locks import locked
+from nnseg_ext.data.workspace import Workspace
+from nnseg_ext.errors import InputError, enough_memory, without_traceback
+from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST
+from nnseg_ext.planning.plans import ISOTROPIC, Plans
+from nnseg_ext.planning.splits import FoldName
+from nnseg_ext.training.fold import Fold, provenance
+
+log = logging.getLogger(__name__)
+
+
+class PlannedTrainer(nnUNetTrainer):
+    configurations = ISOTROPIC
+    """The start of the names of the configurations that this trainer is for."""
+    quiet = False
+    """Log to the file only."""
+    resumed_from: str | None = None
+    """The name of the checkpoint that was loaded."""
+    current_epoch: int
+
+    # nnU-Net reads this signature, so it must stay as the base class has it.
+    @without_traceback()
+    def __init__(
+        self,
+        plans: dict[str, Any],
+        configuration: str,
+        fold: FoldName,
+        dataset_json: dict[str, Any],
+        device: torch.device = torch.device("cuda"),  # noqa: B008
+    ) -> None:
+        self.context = Fold(Workspace.from_environment(), Plans.parse(plans, plans["plans_name"]), fold)
+        self.check_configuration(configuration)
+        made_from = self.context.made_from(configuration, type(self).__name__)
+        super().__init__(plans, configuration, fold, dataset_json, device)
+        if device.type != "cuda":
+            self.device = device  # With several processes, nnU-Net takes CUDA for granted.
+        self.my_init_kwargs["nnseg"] = {"run": uuid.uuid4().hex, "made_from": made_from}
+        self.pipeline = self.context.plans.pipeline
+        self.recipe = self.context.plans.recipe(configuration)
+        self.num_epochs = self.recipe.epochs
+        self.num_iterations_per_epoch = self.recipe.steps_per_epoch
+        self.processes = distributed.get_world_size() if self.is_ddp else 1
+
+    def check_configuration(self, name: str) -> None:
+        fitting = [
+            n for n in self.context.plans.content["configurations"] if n.startswith(self.configurations)
+        ]
+        if name not in fitting:
+            cure = (
+                f"Use {' or '.join(fitting)}."
+                if fitting
+                else "The planner left that stage out; see its reasons."
+            )
+            raise InputError(f"{type(self).__name__} cannot train the configuration {name}. {cure}")
+
+    def do_split(self) -> tuple[list[str], list[str]]:
+        split = self.context.split
+        return split.train, split.train if self.fold == "all" else split.validation
+
+    def print_to_log_file(
+        self, *args: Any, also_print_to_console: bool = True, add_timestamp: bool = True
+    ) -> None:
+        shown = also_print_to_console and not self.quiet
+        super().print_to_log_file(*args, also_print_to_console=shown, add_timestamp=add_timestamp)
+
+    @without_traceback()
+    def load_checkpoint(self, file: str, /) -> None:
+        if changes := self.context.changes(self.configuration_name, Path(file), type(self).__name__):
+            raise InputError(
+                f"{file} is out of date, after a change to {' and '.join(changes)}. Train that stage again, "
+                "without --c; the old checkpoints are kept."
+            )
+        self.restore(Path(file))
+        self.my_init_kwargs["nnseg"], self.resumed_from = provenance(Path(file)), Path(file).name
+
+    def restore(self, file: Path) -> None:
+        super().load_checkpoint(str(file))
+
+    @without_traceback()
+    def run_training(self) -> None:
+        # Saving a finished stage again would outdate all that was made from it.
+        if self.resumed_from != FINAL:
+            cure = "Free some, or plan again with a smaller patch, batch or width for this stage."
+            with self._own_folder(), enough_memory(self.configuration_name, cure):
+                self.run_epochs()
+
+    def run_epochs(self) -> None:
+        super().run_training()
+
+    def wait_for_all(self) -> None:
+        if self.is_ddp:
+            distributed.barrier()
+
+    @contextmanager
+    def _own_folder(self) -> Iterator[None]:
+        folder = Path(self.output_folder)
+        for stage in self.context.needs(self.configuration_name, type(self).__name__):
+            self.context.checkpoint(stage)
+        with ExitStack() as stack:
+            if self.local_rank == 0:
+                stack.enter_context(locked(folder))
+                remove_drafts(folder)
+                self.context.refresh()
+                if self.resumed_from is None:
+                    _set_aside(folder)
+            self.wait_for_all()
+            yield
+
+
+def _set_aside(folder: Path) -> None:
+    """An old final checkpoint would pass for the end of the new training. It goes last, in case of a kill."""
+    if old := [file for name in (BEST, LATEST, FINAL) if (file := folder / name).exists()]:
+        kept = next(
+            new for number in itertools.count(1) if not (new := folder / f"outdated{number}").exists()
+        )
+        kept.mkdir()
+        for file in old:
+            file.rename(kept / file.name)
+        log.warning(f"The earlier checkpoints are now in {kept}")

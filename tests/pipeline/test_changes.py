@@ -1,0 +1,93 @@
+"""What depends on a change is done again, and nothing else."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import nibabel as nib
+import numpy as np
+import pytest
+from support import ON_CPU, TINY, make_trainer, planned, save, stored
+
+from nnseg_ext.data.phantoms import write_cohort
+from nnseg_ext.errors import InputError
+from nnseg_ext.pipeline.run import run, work_folder
+from nnseg_ext.pipeline.train import train
+from nnseg_ext.planning.settings import load_settings
+
+AFTER_THE_TEACHER = {"3d_iso", "3d_locator", "expert_liver"}
+
+
+def retrained(fold, out="model"):
+    before = {stage: fold.run(stage) for stage in fold.stages}
+    train(501, fold.workspace.raw.parent / out, engine=ON_CPU, workspace=fold.workspace)
+    assert all(replace(fold).is_trained(stage) for stage in fold.stages)
+    return {stage for stage in fold.stages if fold.run(stage) != before[stage]}
+
+
+def correct(file, value=1):
+    """Moves one structure's voxels to the background, on the slices that have any."""
+    labels = stored(file)
+    save(file, np.where(labels == value, 0, labels), nib.load(file).affine)
+
+
+def test_a_copy_on_another_machine_trains_nothing(copy):
+    assert retrained(copy) == set()
+    assert not list(copy.workspace.raw.parent.rglob("*outdated*"))
+
+
+def test_a_corrected_validation_label_trains_nothing_and_changes_the_scores(copy):
+    for case in copy.split.validation:
+        correct(copy.dataset.cases[case].label)
+    assert retrained(copy) == set()
+    manifest = json.loads((copy.workspace.raw.parent / "model/model.json").read_text())
+    assert not manifest["report"]["validation"]["model"]["spleen"]
+    assert 1 not in copy.store("3d_iso").load(copy.split.validation[0]).structures
+
+
+def test_a_corrected_training_label_trains_all_and_loses_no_checkpoint_or_model(copy):
+    root, old = copy.workspace.raw.parent, copy.checkpoint("2d").read_bytes()
+    manifest, others = (root / "model/model.json").read_text(), copy.store("3d_iso").unlabelled.glob("*")
+    times = {file: file.stat().st_mtime_ns for file in others}
+    correct(copy.dataset.cases[copy.split.train[0]].label)
+    assert retrained(copy) == {"2d", *AFTER_THE_TEACHER}
+    assert (copy.folder("2d") / "outdated1/checkpoint_final.pth").read_bytes() == old
+    assert (root / "model.outdated1/model.json").read_text() == manifest
+    assert times and all(file.stat().st_mtime_ns == time for file, time in times.items())
+
+
+def test_a_retrained_teacher_outdates_the_later_stages(copy):
+    make_trainer(copy, "2d").run_training()
+    with pytest.raises(InputError, match="out of date, after a change to the teacher"):
+        make_trainer(copy, "expert_liver").run_training()
+    assert retrained(copy) == AFTER_THE_TEACHER
+
+
+def test_an_edited_pseudo_label_trains_all_but_the_teacher(copy):
+    file = copy.pseudo_files.file(copy.split.unlabelled[0])
+    save(file, np.full_like(stored(file), 6), nib.load(file).affine)
+    assert retrained(copy) == AFTER_THE_TEACHER
+    assert (stored(file) == 6).all()
+
+
+def test_new_plans_train_the_stages_that_they_change_and_leave_the_old_model(copy):
+    fold = planned(copy.workspace.raw.parent, None, [*TINY, "student.epochs=3"])
+    with pytest.raises(InputError, match="holds another model"):
+        retrained(fold)
+    assert retrained(fold, "other") == {"3d_iso", "expert_liver"}
+
+
+def test_run_follows_a_label_that_was_corrected_in_the_users_folder(tmp_path):
+    cohort, model = write_cohort(tmp_path / "data", 2, 0, 0, 0, spacing=8), tmp_path / "model"
+    settings = load_settings(overrides=[*TINY, "atlas=false"])
+    run(cohort.sources, model, settings, device="cpu")
+    shutil.copy(model / "model.json", tmp_path / "before.json")
+    (cohort.sources.images / "phantom00.nii.gz").touch()
+    run(cohort.sources, model, settings, device="cpu")
+    assert not list(tmp_path.rglob("*outdated*"))
+
+    correct(cohort.sources.labels / "phantom00.nii.gz")
+    run(cohort.sources, model, settings, device="cpu")
+    assert 1 not in stored(work_folder(model) / "nnUNet_raw/Dataset001_Run/labelsTr/phantom00.nii.gz")
+    assert (tmp_path / "model.outdated1/model.json").read_text() == (tmp_path / "before.json").read_text()
+    assert (model / "model.json").read_text() != (tmp_path / "before.json").read_text()
