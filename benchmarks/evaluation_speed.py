@@ -1,4 +1,4 @@
-"""Time Dice, NSD, HD95 and ASSD beside `surface-distance` and MONAI. Needs the extra `benchmarks`.
+"""Time Dice, NSD, HD95 and ASSD beside `surface-distance` and MONAI.
 
     python benchmarks/evaluation_speed.py LABELS PREDICTIONS NAMES
 

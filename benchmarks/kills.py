@@ -95,7 +95,7 @@ def main(out: Path, kills: int = 30, seed: int = 0) -> None:
         time.sleep(0.02)
     finish(cohort, unbroken)
 
-    # Half of the kills are spread evenly over the time, and half over the files, which many short steps write.
+    # Half of the kills are spread over the time, and half over the files, which the short stages write.
     counts = sorted(
         draw.choice(timeline)[0] if n % 2 else draw.randrange(timeline[-1][0]) for n in range(kills)
     )

@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from nnseg_ext.data import dataset
 from nnseg_ext.data.case_table import CASES_TABLE
 from nnseg_ext.data.files import RECORDS, remembered, stamps, write_json
 from nnseg_ext.data.grid import Grid
-from nnseg_ext.data.labels import Labels, read_labels
+from nnseg_ext.data.labels import Labels, read_ahead, read_labels
 from nnseg_ext.data.locks import LOCK, locked
 from nnseg_ext.data.names import Names, slug
 from nnseg_ext.data.sources import SourceCase, Sources, gather
@@ -92,13 +93,16 @@ def convert(
 
 
 def _write_case(case: SourceCase, names: Names, sources: Sources, folder: Path) -> Converted:
-    scan = read_scan(case.images)
+    with ThreadPoolExecutor(1) as helper:
+        reading = helper.submit(read_ahead, case.label, names) if case.label else None
+        scan = read_scan(case.images)
     # nnU-Net's readers take three axes only, at right angles.
     tilt = Tilt.of(Grid(scan.grid.affine, scan.grid.stored_shape[:3], scan.grid.header))
     notices = [] if tilt.grid is tilt.source else ["its gantry tilt was straightened"]
     counts, not_annotated = None, []
-    if case.label:
-        labels = _annotation(case, case.label, names, sources, tilt.source)
+    if case.label and reading:
+        labels = read_labels(case.label, names, tilt.source, ahead=reading.result())
+        labels = _annotation(case, case.label, labels, names, sources)
         notices += labels.notices
         if len(labels.not_annotated) == len(names.structures):
             notices.append("none of the structures is annotated, so it counts as unlabelled")
@@ -142,8 +146,8 @@ def _remove_other_files(folder: Path, written: list[Converted]) -> None:
             file.unlink()
 
 
-def _annotation(case: SourceCase, source: Path, names: Names, sources: Sources, grid: Grid) -> Labels:
-    labels = read_labels(source, names, grid).with_note(case.note, names, source)
+def _annotation(case: SourceCase, source: Path, labels: Labels, names: Names, sources: Sources) -> Labels:
+    labels = labels.with_note(case.note, names, source)
     mark_unannotated(labels.volume, names.ignore, source, sources.sparse, case.slices)
     if sources.keep_every:
         keep_every_nth_slice(labels.volume, sources.keep_every, names.ignore)

@@ -74,14 +74,21 @@ def names_in(lists: Iterable[Sequence[str]], source: Path) -> Names:
     return Names.parse(found, source)
 
 
-def read_labels(source: Path, names: Names, scan: Grid | None, allow_crop: bool = True) -> Labels:
+def read_ahead(source: Path, names: Names) -> Volume | None:
+    """A plain label map's classes, which need no scan and so can be read beside it."""
+    return None if _named_format(source) else names.read_labels(source)
+
+
+def read_labels(
+    source: Path, names: Names, scan: Grid | None, allow_crop: bool = True, ahead: Volume | None = None
+) -> Labels:
     """Without `scan` the labels keep their own grid, which DICOM labels do not have.
 
     `allow_crop` is for label maps. The formats with names often store only the part that is drawn on.
     """
     named = _named_format(source)
     if named is None:
-        return Labels(_place_map(names.read_labels(source), scan, allow_crop, source))
+        return Labels(_place_map(ahead or names.read_labels(source), scan, allow_crop, source))
     if scan is None:
         if is_dicom(source):
             raise InputError(f"{source}: DICOM labels need their scan. Give the scans with --images.")

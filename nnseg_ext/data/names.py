@@ -143,10 +143,7 @@ class Names:
         for index, group in enumerate((self.background, *self.structures.values(), self.unannotated)):
             table[list(group)] = index
         whole_numbers = as_whole_numbers(values, source)
-        # Slice by slice, as NumPy first widens every index to eight bytes.
-        classes = np.empty(values.shape, np.uint8)
-        for plane, target in zip(whole_numbers, classes, strict=True):
-            target[...] = table.take(plane) if plane.any() else 0
+        classes = _look_up(table, whole_numbers)
         if classes.max() == _UNKNOWN:
             unnamed = whole_numbers[classes == _UNKNOWN]
             raise InputError(
@@ -158,12 +155,18 @@ class Names:
     def decode(self, classes: np.ndarray) -> np.ndarray:
         """Classes as the user's values."""
         values = [0, *(group[0] for group in self.structures.values())]
-        table = np.array(values, np.min_scalar_type(max(values)))
-        decoded = np.zeros(classes.shape, table.dtype)
-        for plane, target in zip(classes, decoded, strict=True):
-            if plane.any():
-                target[...] = table.take(plane)
-        return decoded
+        return _look_up(np.array(values, np.min_scalar_type(max(values))), classes)
+
+
+def _look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """0 stays 0. Slice by slice and without the background, as NumPy widens every index to eight bytes."""
+    result = np.zeros(indices.shape, table.dtype)
+    for plane, target in zip(indices, result, strict=True):
+        if plane.any():
+            flat = plane.ravel()
+            drawn = np.flatnonzero(flat != 0)
+            target.put(drawn, table.take(flat.take(drawn)))
+    return result
 
 
 def as_whole_numbers(values: np.ndarray, source: Path | str) -> np.ndarray:

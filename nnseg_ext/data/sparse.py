@@ -29,7 +29,7 @@ def drawn_slices(classes: np.ndarray, ignore: int) -> np.ndarray:
 
 def annotated_slices(classes: np.ndarray, ignore: int) -> np.ndarray:
     """(z,) true where a slice has any voxel that is not ignored."""
-    return (classes != ignore).any(axis=(1, 2))
+    return classes.min(axis=(1, 2)) < ignore
 
 
 def listed_slices(labels: Volume, listed: SliceList, ignore: int, file: Path) -> np.ndarray:

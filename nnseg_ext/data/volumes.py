@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import nibabel as nib
 import numpy as np
-from isal import igzip, isal_zlib
+from isal import igzip, igzip_threaded, isal_zlib
 
 from nnseg_ext.data.files import staged, visible_entries
 from nnseg_ext.data.formats.dicom_series import Series
@@ -22,6 +22,7 @@ ENDINGS = (*NIFTI_ENDINGS, ".seg.nrrd", ".nrrd", ".mha")
 # Air and fat, which even a clipped CT is full of. MRI and offset or rescaled CT have none, padding aside.
 HOUNSFIELD_RANGE, HOUNSFIELD_SHARE = (-1100, -50), 0.01
 
+COMPRESSING_THREADS = 4
 _GEOMETRY_FIELDS = (
     "pixdim",
     "xyzt_units",
@@ -174,9 +175,13 @@ def _write_nifti(file: Path, stored: np.ndarray, grid: Grid) -> None:
     if ending(file) == ".nii":
         nib.save(image, file)
         return
-    # With zlib, compressing a scan takes several times as long as reading and checking it.
-    with file.open("wb") as raw, igzip.IGzipFile("", "wb", 1, raw, mtime=0) as compressed:
-        image.to_stream(compressed)
+    # nibabel's own writer needs a stream that can seek, and zlib takes several times as long as this one.
+    image.update_header()
+    image.header.set_slope_inter(1, 0)
+    with igzip_threaded.open(file, "wb", 1, threads=COMPRESSING_THREADS) as compressed:
+        image.header.write_to(compressed)
+        for plane in stored.T:
+            compressed.write(plane.tobytes())
 
 
 def _itk_reader(file: Path) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from nnseg_ext.networks.devices import low_precision
+from nnseg_ext.networks import devices
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _PRODUCTS = (nn.Linear, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -50,7 +50,7 @@ def for_prediction(network: nn.Module, device: torch.device, exact: bool) -> nn.
     if exact:
         _reuse_freed_memory()
         return network.to(device).eval()
-    if dtype := low_precision(device):
+    if dtype := devices.low_precision(device):
         # Once, where mixed precision would do it for every tile.
         for layer in network.modules():
             if type(layer) in _PRODUCTS:

@@ -64,8 +64,9 @@ class LocalHardware:
     ) -> Speed | None:
         if self.is_gpu:
             return None
+        network = build_network(configuration, shape[1], classes).to("meta")
         with torch.device("meta"), FlopCounterMode(display=False) as counter:
-            build_network(configuration, shape[1], classes)(torch.empty(shape))
+            network(torch.empty(shape))
         # The backward pass costs two forward ones.
         if (flops := 3 * counter.get_total_flops()) < MAX_CPU_TRIAL_FLOPS:
             return None

@@ -134,9 +134,8 @@ def _test(run: Run, out: Path, device: torch.device) -> Costs:
 
     inputs = [stamp(file) for file in sorted(scans.rglob("[!.]*")) if file.is_file()]
     predicting = remembered(folder / f".{fold.dataset_name}.seconds", [source, inputs], timed)
-    with torch.device("meta"):
-        channels, classes = len(fold.plans.pipeline.hounsfield), len(fold.plans.pipeline.class_shares)
-        built = [build_network(fold.plans.configuration(name), channels, classes) for name in networks]
+    channels, classes = len(fold.plans.pipeline.hounsfield), len(fold.plans.pipeline.class_shares)
+    built = (build_network(fold.plans.configuration(name), channels, classes) for name in networks)
     parameters = sum(weight.numel() for network in built for weight in network.parameters())
     return Costs(len(run.cohort.patients), parameters, _training_seconds(run), predicting)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from dicom_files import PATIENT, UID_ROOT, write_series, write_structure_set
-from support import DATASET, TINY, planned, save, stored
+from support import CPU, DATASET, ON_CPU, TINY, planned, save, stored
 
 from nnseg_ext.data.convert import convert
 from nnseg_ext.data.dataset import Dataset
@@ -25,10 +25,10 @@ from nnseg_ext.pipeline.run import run, work_folder
 from nnseg_ext.pipeline.train import train
 from nnseg_ext.planning.settings import load_settings
 from nnseg_ext.training.fold_atlas import fold_atlas
-from nnseg_ext.training.patches import Focus, Patches, Pool
+from nnseg_ext.training.patches import Focus, Patches
+from nnseg_ext.training.pool import Pool
 from nnseg_ext.training.pseudo_labels import PseudoLabels
 
-CPU = torch.device("cpu")
 SECRETS = ["secret", PATIENT["PatientBirthDate"], UID_ROOT]
 
 
@@ -99,13 +99,13 @@ def partial(tmp_path_factory):
 
 def test_an_unannotated_liver_gets_no_loss_and_no_vote_but_a_pseudo_label(partial, tmp_path):
     fold = replace(planned(tmp_path, partial), name="all")
-    train(501, tmp_path / "model", "all", "cpu", fold.workspace)
+    train(501, tmp_path / "model", ["all"], ON_CPU, fold.workspace)
     liver, store = fold.dataset.names.classes["liver"], fold.store("3d_iso")
     assert fold.split.pseudo_labelled == ["phantom00"]
     assert np.allclose(np.unique(fold_atlas(fold, CPU).maps[liver].probability), np.arange(4) / 3)
 
     def undrawn(case, **changes):
-        pool = Pool([case], store.load, {case: fold.dataset.not_annotated(case)})
+        pool = Pool([case], store.load, CPU, {case: fold.dataset.not_annotated(case)})
         patches = Patches(pool, None, store.patch, 0, 1, store.ignore, fold.plans.recipe("3d_iso"), 0, CPU)
         return replace(patches, **changes).batch(0).undrawn
 
@@ -123,7 +123,7 @@ def test_an_unannotated_liver_gets_no_score_and_a_removed_kidney_is_a_true_negat
     held_out = next(
         f for number in range(4) if (f := replace(fold, name=number)).split.validation == ["phantom00"]
     )
-    table = train(501, tmp_path / "model", held_out.name, "cpu", fold.workspace).table
+    table = train(501, tmp_path / "model", [held_out.name], ON_CPU, fold.workspace).table
     assert all(np.isnan(column["liver"]) for column in table.values()) and not np.isnan(
         table["model"]["spleen"]
     )
@@ -148,7 +148,7 @@ def test_very_few_cases_all_train_and_the_plans_say_so(partial, tmp_path, labell
     )
     assert (
         "No patient was held out"
-        in train(DATASET, tmp_path / "model", device="cpu", workspace=fold.workspace).notes[0]
+        in train(DATASET, tmp_path / "model", engine=ON_CPU, workspace=fold.workspace).notes[0]
     )
 
 

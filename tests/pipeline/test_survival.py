@@ -13,7 +13,7 @@ from nnseg_ext.data import convert as conversion
 from nnseg_ext.data.locks import locked
 from nnseg_ext.data.phantoms import write_cohort
 from nnseg_ext.data.workspace import Workspace
-from nnseg_ext.errors import DiskFullError
+from nnseg_ext.errors import DiskFullError, InputError
 from nnseg_ext.pipeline.run import run, work_folder
 from nnseg_ext.planning.settings import load_settings
 
@@ -42,7 +42,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
         try:
             run(cohort.sources, tmp_path / "model", settings, device="cpu")
             break
-        except DiskFullError as error:
+        except (DiskFullError, InputError) as error:
             failures += 1
             assert "Free some space" in str(error) and not list(tmp_path.rglob(".partial*"))
     assert failures > 15 and len(list((tmp_path / "model/weights").iterdir())) == 3

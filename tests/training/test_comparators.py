@@ -1,9 +1,10 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support import TINY, make_trainer, planned
+from support import TINY, ball, make_trainer, planned
 from torch import nn
 from torch.nn import functional
 
@@ -105,9 +106,7 @@ def test_the_refiner_starts_from_the_generalist_and_sees_only_its_candidates(tmp
     torch.testing.assert_close(dict(trainer.network.state_dict()), dict(fold.weights("3d_iso")))
 
     case = trainer.store.load(name)
-    found = np.zeros(case.frame.shape, np.uint8)
-    found[5, 5, 5] = 1
-    trainer.first_stage = type("Stub", (), {"classes": lambda self, prepared: found})()
+    trainer.first_stage = SimpleNamespace(classes=lambda prepared: ball(prepared.frame.shape, (5, 5, 5), 0))
     assert candidates(trainer.first_stage, Prepared(None, case.frame)).sum() == 7**3
     seen = trainer.training_patches().labelled.case(name).labels[0].numpy() != trainer.store.ignore
     expected = case.labels[0] > 0

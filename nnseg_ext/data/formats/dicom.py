@@ -3,16 +3,17 @@
 import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import nibabel as nib
 import numpy as np
 import pydicom
 from pydicom.errors import BytesLengthException, InvalidDicomError
 from pydicom.filereader import read_partial
+from pydicom.tag import BaseTag, Tag
 from pydicom.uid import MediaStorageDirectoryStorage, generate_uid
 
 from nnseg_ext.data.grid import LPS_TO_RAS
@@ -22,6 +23,7 @@ IMAGE_MODALITIES = ("CT", "MR", "PT")
 LABEL_MODALITIES = ("RTSTRUCT", "SEG")
 SOFTWARE = "nnseg_ext"
 _MODALITY_TAG = 0x00080060
+_IMAGE_TAGS = [Tag(name) for name in ("ImageType", "Modality", "PixelData")]
 _DAMAGE = (
     *(OSError, EOFError, ValueError, KeyError, IndexError, AttributeError, TypeError, RuntimeError),
     *(struct.error, InvalidDicomError, BytesLengthException),
@@ -44,16 +46,38 @@ def parsing(file: Path) -> Iterator[None]:
 def modality(file: Path) -> str | None:
     """None for a file that is not DICOM, and "" for a localiser. Reads the header's start only."""
     with file.open("rb") as stream:
-        # Planning systems often leave out the preamble, so the ending counts too.
-        if stream.read(132)[128:] != b"DICM" and file.suffix.lower() != ".dcm":
+        if not _starts_as_dicom(file, stream):
             return None
-        stream.seek(0)
         with parsing(file):
             header = read_partial(stream, stop_when=lambda tag, *_: tag > _MODALITY_TAG, force=True)
             is_index = header.file_meta.get("MediaStorageSOPClassUID") == MediaStorageDirectoryStorage
             if not stream.read(1) and not is_index:
                 raise EOFError("it ends within its header")
-            return "" if "LOCALIZER" in (header.get("ImageType") or ()) else str(header.get("Modality", ""))
+            return _kind(header)
+
+
+def read_image(file: Path, tags: list[BaseTag]) -> pydicom.Dataset | None:
+    """These attributes of a CT, MR or PET image, and its pixels on demand. None for any other file."""
+    with file.open("rb") as stream, suppress(*_DAMAGE):
+        if _starts_as_dicom(file, stream):
+            header = pydicom.dcmread(stream, defer_size=1024, force=True, specific_tags=[*_IMAGE_TAGS, *tags])
+            if "PixelData" in header:
+                return header if _kind(header) in IMAGE_MODALITIES else None
+    if modality(file) in IMAGE_MODALITIES:
+        with parsing(file):
+            raise EOFError("it has no pixels")
+    return None
+
+
+def _starts_as_dicom(file: Path, stream: BinaryIO) -> bool:
+    """Planning systems often leave out the preamble, so the ending counts too."""
+    marked = stream.read(132)[128:] == b"DICM"
+    stream.seek(0)
+    return marked or file.suffix.lower() == ".dcm"
+
+
+def _kind(header: pydicom.Dataset) -> str:
+    return "" if "LOCALIZER" in (header.get("ImageType") or ()) else str(header.get("Modality", ""))
 
 
 def read_header(file: Path) -> pydicom.Dataset:

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pydicom
 from pydicom import uid
+from pydicom.tag import BaseTag, Tag
 
 from nnseg_ext.data.files import visible_entries
 from nnseg_ext.data.formats import dicom
@@ -18,6 +20,15 @@ MIN_SLICES = 3
 # How far a slice may lie from its place in an even stack, as a share of the slice distance.
 MAX_UNEVENNESS = 0.2
 _VOLUME_CLASSES = (uid.CTImageStorage, uid.MRImageStorage)
+_INSTANCE, _POSITION = Tag("SOPInstanceUID"), Tag("ImagePositionPatient")
+_SHARED = [
+    Tag(name)
+    for name in (
+        *("SOPClassUID", "SeriesInstanceUID", "SeriesNumber", "SeriesDescription", "NumberOfFrames"),
+        *("ImageOrientationPatient", "PixelSpacing", "Rows", "Columns", "RescaleSlope", "RescaleIntercept"),
+        *("SamplesPerPixel", "PhotometricInterpretation", "BitsAllocated", "BitsStored", "PixelRepresentation"),
+    )
+]
 _REFERRED_TO = (
     "StudyInstanceUID",
     "SeriesInstanceUID",
@@ -33,10 +44,21 @@ _MAY_BE_EMPTY = (
 
 
 @dataclass(frozen=True, eq=False)
+class _Layout:
+    """What most slices of a series have in common."""
+
+    stack: tuple[object, ...]
+    pixel_options: dict[str, Any]
+    slope: float
+    intercept: float
+
+
+@dataclass(frozen=True, eq=False)
 class _Slice:
     file: Path
     header: pydicom.Dataset
     position: np.ndarray
+    layout: _Layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,23 +115,39 @@ def first_image(folder: Path) -> Path | None:
 
 def _stacks(folder: Path) -> list[list[_Slice]]:
     stacks: dict[tuple[object, ...], dict[object, _Slice]] = defaultdict(dict)
+    layouts: dict[tuple[object, ...], _Layout | None] = {}
     for file in visible_entries(folder):
-        if not file.is_file() or dicom.modality(file) not in dicom.IMAGE_MODALITIES:
+        if not file.is_file() or (header := dicom.read_image(file, [*_SHARED, _INSTANCE, _POSITION])) is None:
             continue
         with dicom.parsing(file):
-            header = pydicom.dcmread(file, defer_size=1024, force=True)
-            if int(header.get("NumberOfFrames") or 1) > 1:
-                raise InputError(
-                    f"{file}: multi-frame images are not supported. Export one file for each slice."
-                )
-            if "ImagePositionPatient" not in header and header.get("SOPClassUID") not in _VOLUME_CLASSES:
-                continue  # A screen capture, such as a dose report.
-            position = np.array(header.ImagePositionPatient, float)
-            plane = np.round([*header.ImageOrientationPatient, *header.PixelSpacing], 2).tolist()
-            stack = stacks[(header.get("SeriesInstanceUID"), header.Rows, header.Columns, *plane)]
-            # A file that was copied twice is one slice.
-            stack[(header.get("SOPInstanceUID") or file, *position)] = _Slice(file, header, position)
+            syntax = header.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian).value
+            if (key := (syntax, _POSITION in header, *_stored(header, _SHARED))) not in layouts:
+                layouts[key] = _layout(file, header)
+            if layout := layouts[key]:
+                position = np.array(header.ImagePositionPatient, float)
+                # A file that was copied twice is one slice.
+                own = (*_stored(header, [_INSTANCE]), *position) if _INSTANCE in header else file
+                stacks[layout.stack][own] = _Slice(file, header, position, layout)
     return [list(stack.values()) for stack in stacks.values()]
+
+
+def _stored(header: pydicom.Dataset, tags: list[BaseTag]) -> tuple[object, ...]:
+    """The attributes' bytes. Turning them into numbers takes longer than reading a slice's pixels."""
+    return tuple(item.value if (item := header.get_item(tag)) else None for tag in tags)
+
+
+def _layout(file: Path, header: pydicom.Dataset) -> _Layout | None:
+    if int(header.get("NumberOfFrames") or 1) > 1:
+        raise InputError(f"{file}: multi-frame images are not supported. Export one file for each slice.")
+    if _POSITION not in header and header.get("SOPClassUID") not in _VOLUME_CLASSES:
+        return None  # A screen capture, such as a dose report.
+    plane = np.round([*header.ImageOrientationPatient, *header.PixelSpacing], 2).tolist()
+    return _Layout(
+        (header.get("SeriesInstanceUID"), header.Rows, header.Columns, *plane),
+        pydicom.pixels.as_pixel_options(header, pixel_keyword="PixelData"),
+        float(header.get("RescaleSlope") or 1),
+        float(header.get("RescaleIntercept") or 0),
+    )
 
 
 def _choose(folder: Path, stacks: list[list[_Slice]]) -> list[_Slice]:
@@ -146,18 +184,18 @@ def _even_step(folder: Path, positions: np.ndarray, normal: np.ndarray) -> np.nd
 
 
 def _decode(each: _Slice) -> np.ndarray:
-    header = each.header
-    if header.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian).value.is_compressed:
+    header, layout = each.header, each.layout
+    if (syntax := header.file_meta.TransferSyntaxUID).is_compressed:
         # It brings every codec, and rescales by itself, but is slower on plain files.
         import SimpleITK as sitk
 
         return sitk.GetArrayFromImage(sitk.ReadImage(str(each.file), imageIO="GDCMImageIO"))[0]
-    stored = pydicom.pixels.pixel_array(header)
+    pixels = header["PixelData"]
     del header.PixelData
-    slope, intercept = float(header.get("RescaleSlope") or 1), float(header.get("RescaleIntercept") or 0)
-    if slope == 1 and intercept.is_integer():
-        return stored + np.int32(intercept)
-    return stored * slope + intercept
+    stored, _ = pydicom.pixels.get_decoder(syntax).as_array(pixels.value, pixel_vr=pixels.VR, **layout.pixel_options)
+    if layout.slope == 1 and layout.intercept.is_integer():
+        return stored + np.int32(layout.intercept)
+    return stored * layout.slope + layout.intercept
 
 
 def _fits_int16(plane: np.ndarray) -> bool:
