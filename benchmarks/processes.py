@@ -24,7 +24,9 @@ class Measured:
     output: str
 
 
-def measure(program: str, *arguments: object, workspace: Workspace | None = None, status: int = 0) -> Measured:
+def measure(
+    program: str, *arguments: object, workspace: Workspace | None = None, status: int = 0
+) -> Measured:
     """`program` is one of this Python environment's."""
     command = [str(Path(sys.executable).with_name(program)), *map(str, arguments)]
     environment = os.environ | (workspace.variables() if workspace else {})

@@ -1,6 +1,6 @@
 """Time and peak memory of `nnseg run` with ever more unlabelled phantoms, and the same few training steps.
 
-    python benchmarks/scale.py OUT --sizes 20,200,2000
+python benchmarks/scale.py OUT --sizes 20,200,2000
 """
 
 from pathlib import Path
@@ -19,7 +19,10 @@ SPACING, ANATOMIES = 12, 20
 
 def main(out: Path, sizes: str = "20,200,2000") -> None:
     given = write_cohort(out / "phantoms", 3, 0, 0, 0, SPACING).sources
-    scans, random = [make_phantom(100 + seed, SPACING)[0] for seed in range(ANATOMIES)], np.random.default_rng(0)
+    scans, random = (
+        [make_phantom(100 + seed, SPACING)[0] for seed in range(ANATOMIES)],
+        np.random.default_rng(0),
+    )
     print("| Unlabelled scans | Pseudo-labelled | Time (s) | Peak memory (GB) |\n| --- | --- | --- | --- |")
     for size in map(int, sizes.split(",")):
         pool, model = out / f"pool{size}", out / f"model{size}"

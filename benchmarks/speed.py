@@ -69,9 +69,13 @@ class Bench:
         settings = [f"--set={each}" for each in (*SIZES[size], "student.batch=2", "student.mirror=true")]
         timed = self.once(
             f"plan {size}",
-            lambda: measure("nnseg", "plan", 1, *settings, "--device", self.device, workspace=self.workspace(size)),
+            lambda: measure(
+                "nnseg", "plan", 1, *settings, "--device", self.device, workspace=self.workspace(size)
+            ),
         )
-        return timed, Workspace(self.out / "raw", self.out / size / "preprocessed", self.out / size / "results")
+        return timed, Workspace(
+            self.out / "raw", self.out / size / "preprocessed", self.out / size / "results"
+        )
 
     def plan(self) -> Iterator[Row]:
         ours, scans = self.planned("full")[0], len(list((self.out / "images").iterdir()))
@@ -89,7 +93,9 @@ class Bench:
             runs, workspace = [], self.planned(size)[1]
             for trainer in ("nnUNetTrainerGeneralist", "nnUNetTrainer"):
                 command = (Path(__file__).with_name("training_steps.py"), DATASET, trainer, self.device)
-                run = self.once(f"{trainer} {size}", partial(measure, "python", *command, workspace=workspace))
+                run = self.once(
+                    f"{trainer} {size}", partial(measure, "python", *command, workspace=workspace)
+                )
                 runs.append((run.gigabytes, json.loads(re.findall(r"seconds: (.*)", run.output)[-1])))
             ours, theirs = (Measured(seconds[0], gigabytes, "") for gigabytes, seconds in runs)
             yield f"training step, {size}", ours, theirs, f"{1 - runs[0][1][1] / ours.seconds:.0%} on data"
@@ -110,7 +116,12 @@ class Bench:
 
     def full(self) -> Iterator[Row]:
         plans = Plans.read(self.planned("full")[1].preprocessed / DATASET)
-        jobs = [(2, "slab", False), (100, "slab", False), (self.classes, "slab", True), (self.classes, "scan", False)]
+        jobs = [
+            (2, "slab", False),
+            (100, "slab", False),
+            (self.classes, "slab", True),
+            (self.classes, "scan", False),
+        ]
         for classes, scans, cubic in jobs:
             stock = self.stock(plans, classes, cubic)
             ours, theirs = (self.predict(tool, stock, scans, cubic) for tool in ("nnseg", "nnU-Net"))
@@ -141,7 +152,9 @@ class Bench:
     def stock(self, plans: Plans, classes: int, cubic: bool, trained: bool = False) -> Path:
         configuration = plans.configuration(ISOTROPIC)
         folder = self.out / "models" / f"{configuration['spacing'][0]}mm-{classes}-{cubic}-{trained}"
-        weights = self.trained.weights(ISOTROPIC)[0] if trained else inputs.random_weights(configuration, classes)
+        weights = (
+            self.trained.weights(ISOTROPIC)[0] if trained else inputs.random_weights(configuration, classes)
+        )
         inputs.write_stock_model(folder, plans, classes, weights, cubic)
         return folder
 
@@ -160,7 +173,16 @@ class Bench:
 
     def predict(self, tool: str, model: Path, kind: str, mirror: bool) -> Measured:
         scans, results = self.scans(kind), self._folder(tool, model, kind)
-        command: list[object] = ["nnseg", "predict", model, scans, results, "--overwrite", "--device", self.device]
+        command: list[object] = [
+            "nnseg",
+            "predict",
+            model,
+            scans,
+            results,
+            "--overwrite",
+            "--device",
+            self.device,
+        ]
         command += [] if mirror else ["--no-tta"]
         if tool != "nnseg":
             # Its workers pay only where there is a next scan to prepare.
@@ -176,7 +198,9 @@ class Bench:
         return self.out / "results" / f"{tool} {model.name} {kind}"
 
     def _results(self, tool: str, model: Path, kind: str) -> list[np.ndarray]:
-        return [read_label_values(file).voxels for file in sorted(self._folder(tool, model, kind).glob("*.gz"))]
+        return [
+            read_label_values(file).voxels for file in sorted(self._folder(tool, model, kind).glob("*.gz"))
+        ]
 
     def _dice(self, references: list[np.ndarray], results: list[np.ndarray]) -> list[float]:
         """Each structure's mean over the scans, without those that neither side ever has."""
@@ -210,7 +234,9 @@ def main(
     names = names or scans / "names.json"
     if model is None and not (model := out / "model").exists():
         files = (scans / "images", "--labels", scans / "labels", "--names", names, "--out", model)
-        measure("nnseg", "run", *files, "--budget", "1m", "--set=student.mirror=true", "--device", chosen.type)
+        measure(
+            "nnseg", "run", *files, "--budget", "1m", "--set=student.mirror=true", "--device", chosen.type
+        )
     bench = Bench(out, scans, names, model, chosen.type, copies)
     print(f"On {LocalHardware(chosen).name}\n\n| Job | nnseg | nnU-Net | Times as fast | |\n{'| --- ' * 5}|")
     for job in jobs.split(","):

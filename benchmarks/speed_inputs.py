@@ -61,7 +61,9 @@ def write_stock_model(folder: Path, plans: Plans, classes: int, weights: Weights
         }
     labels = {"background": 0, **{f"class{label}": label for label in range(1, classes)}}
     write_json(folder / "plans.json", plans.content | {"configurations": {ISOTROPIC: configuration}})
-    write_json(folder / DESCRIPTION, {"channel_names": {"0": "CT"}, "labels": labels, "file_ending": ".nii.gz"})
+    write_json(
+        folder / DESCRIPTION, {"channel_names": {"0": "CT"}, "labels": labels, "file_ending": ".nii.gz"}
+    )
     checkpoint = {
         "network_weights": weights,
         "trainer_name": "nnUNetTrainer",

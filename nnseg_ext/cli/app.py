@@ -1,8 +1,10 @@
 """The commands. Each imports its work when it runs, so that `--help` does not wait for torch."""
 
+import atexit
+import gc
+import os
 import re
 import shlex
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -357,7 +359,10 @@ def env() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # timm's import warns about torch's own plans, which users can do nothing about.
-    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.jit")
+    # Imports make a million lasting objects, which the collector would search again and again, and at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    # A virtual machine hands free huge pages back to its host, and getting one again is slow.
+    os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
     with reported():
         app(arguments)

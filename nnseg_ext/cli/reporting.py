@@ -23,6 +23,7 @@ def reported() -> Iterator[None]:
     log, handler = logging.getLogger("nnseg_ext"), _ConsoleHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    log.propagate = False  # nnU-Net's loader gives the root logger a handler, which would repeat each line.
     try:
         yield
     except (InputError, OSError, MemoryError) as error:
@@ -34,3 +35,4 @@ def reported() -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.setLevel(logging.NOTSET)
+        log.propagate = True

@@ -1,6 +1,7 @@
 """Reading and writing image files."""
 
 import math
+import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,7 +23,8 @@ ENDINGS = (*NIFTI_ENDINGS, ".seg.nrrd", ".nrrd", ".mha")
 # Air and fat, which even a clipped CT is full of. MRI and offset or rescaled CT have none, padding aside.
 HOUNSFIELD_RANGE, HOUNSFIELD_SHARE = (-1100, -50), 0.01
 
-COMPRESSING_THREADS = 4
+READ_VOXELS = 2**20
+COMPRESSING_THREADS = min(os.cpu_count() or 1, 4)
 _GEOMETRY_FIELDS = (
     "pixdim",
     "xyzt_units",
@@ -103,7 +105,7 @@ def read_label_values(file: Path) -> Volume:
 
 
 def in_hounsfield_units(scan: Volume) -> list[bool]:
-    sample, (low, high) = scan.voxels[:, ::2, ::3, ::3], HOUNSFIELD_RANGE
+    sample, (low, high) = np.ascontiguousarray(scan.voxels[:, ::3, ::5, ::5]), HOUNSFIELD_RANGE
     return [bool(np.mean((channel >= low) & (channel <= high)) >= HOUNSFIELD_SHARE) for channel in sample]
 
 
@@ -161,10 +163,14 @@ def _read_nifti(file: Path) -> tuple[np.ndarray, Grid]:
         header[name] = image.header[name]
     shape = image.shape if math.prod(image.shape[3:]) == 1 else image.shape[:3]
     with igzip.open(file) if ending(file) == ".nii.gz" else file.open("rb") as stream:
-        voxels = np.asanyarray(
-            image.from_file_map(image.make_file_map({"image": stream}), mmap=False).dataobj
-        )
-    return voxels, Grid(np.asarray(image.affine), shape, header)
+        stored = image.from_file_map(image.make_file_map({"image": stream}), mmap=False).dataobj
+        # In pieces, as reading all at once holds it twice. The last bytes hold the checksum.
+        flat = cast(nib.arrayproxy.ArrayProxy, stored).reshape((-1,))
+        voxels = np.empty(flat.shape, flat[:1].dtype)
+        for start in range(0, len(voxels), READ_VOXELS):
+            voxels[start : start + READ_VOXELS] = flat[start : start + READ_VOXELS]
+        stream.read(1)
+    return voxels.reshape(image.shape, order="F"), Grid(np.asarray(image.affine), shape, header)
 
 
 def _write_nifti(file: Path, stored: np.ndarray, grid: Grid) -> None:
@@ -181,7 +187,7 @@ def _write_nifti(file: Path, stored: np.ndarray, grid: Grid) -> None:
     with igzip_threaded.open(file, "wb", 1, threads=COMPRESSING_THREADS) as compressed:
         image.header.write_to(compressed)
         for plane in stored.T:
-            compressed.write(plane.tobytes())
+            compressed.write(np.ascontiguousarray(plane).data)
 
 
 def _itk_reader(file: Path) -> Any:

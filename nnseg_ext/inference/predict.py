@@ -34,11 +34,12 @@ def predict(
     overwrite: bool = False,
     file_format: results.Format = "nifti",
     probabilities: bool = False,
+    quiet: bool = False,
 ) -> list[Path]:
     """Write one result for a scan, or for each in a folder, and `volumes.csv`.
 
     Scans that the same call has finished before are skipped. A bad scan does not stop the others: the
-    error comes after they are written.
+    error comes after they are written. `quiet` leaves out the line for each scan.
     """
     loaded, identity = load_model(model, Options(choose_device(device), mirror=tta, exact=exact))
     wanted = loaded.names.select(organs) if organs else list(loaded.names.structures)
@@ -76,7 +77,8 @@ def predict(
                     receipt.sign({name: found[name] for name in wanted})
                     results.write_result(receipt.result, file_format, classes, loaded.names, wanted, files[0])
                     missing = [name for name in wanted if not found[name]]
-                    log.info(f"{receipt.result}" + (f" (not found: {', '.join(missing)})" if missing else ""))
+                    line = f"{receipt.result}" + (f" (not found: {', '.join(missing)})" if missing else "")
+                    log.log(logging.DEBUG if quiet else logging.INFO, line)
                 volumes[case] = receipt.volumes()
     problems.raise_any()
     return [receipt.result for receipt in receipts.values()]

@@ -101,6 +101,7 @@ def log_plainly(level: int) -> None:
     package = logging.getLogger("nnseg_ext")
     package.setLevel(level)
     package.addHandler(logging.StreamHandler())
+    package.propagate = False
 
 
 def _work(job: Job, device: str | None) -> Any:

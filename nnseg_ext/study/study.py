@@ -129,7 +129,7 @@ def _test(run: Run, out: Path, device: torch.device) -> Costs:
 
     def timed() -> float:
         started = time.monotonic()
-        results = predict(model, scans, folder, device=device.type, overwrite=True)
+        results = predict(model, scans, folder, device=device.type, overwrite=True, quiet=True)
         return (time.monotonic() - started) / len(results)
 
     inputs = [stamp(file) for file in sorted(scans.rglob("[!.]*")) if file.is_file()]
@@ -137,6 +137,7 @@ def _test(run: Run, out: Path, device: torch.device) -> Costs:
     channels, classes = len(fold.plans.pipeline.hounsfield), len(fold.plans.pipeline.class_shares)
     built = (build_network(fold.plans.configuration(name), channels, classes) for name in networks)
     parameters = sum(weight.numel() for network in built for weight in network.parameters())
+    log.info(f"Finished: {_title(run)}")
     return Costs(len(run.cohort.patients), parameters, _training_seconds(run), predicting)
 
 

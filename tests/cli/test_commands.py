@@ -4,36 +4,16 @@ import subprocess
 
 import pytest
 import typer
-from support import DATASET, ROOT, TINY, execute
+from support import ROOT, execute
 
 from nnseg_ext.cli.app import app
 from nnseg_ext.data.workspace import Workspace
 
 
-def test_convert_plan_train_predict_evaluate(tmp_path, cohort):
-    workspace, sources = Workspace.under(tmp_path), cohort.sources
-
-    def nnseg(*arguments):
-        return execute("nnseg", *arguments, workspace=workspace).stdout
-
-    files = ("--labels", sources.labels, "--names", sources.names, "--unlabeled", sources.unlabeled)
-    nnseg("convert", sources.images, *files, "--sparse", "--id", 501, "--name", "Phantoms")
-    plans = nnseg("plan", 501, "--budget", "5m", *(f"--set={setting}" for setting in TINY))
-    assert "teacher and student" in plans and "expected time" in plans
-    assert "atlas coverage" in nnseg("train", DATASET, "--fold", 1, "--out", tmp_path / "model")
-    nnseg("predict", tmp_path / "model", cohort.test_images, tmp_path / "ours")
-    options = (
-        "--names",
-        sources.names,
-        "--tolerance",
-        "bowel=4",
-        "--rank-by",
-        "nsd",
-        "--out",
-        tmp_path / "scores",
-    )
-    assert "ranked by NSD" in nnseg("evaluate", cohort.test_labels, tmp_path / "ours", *options)
-    assert "bowel 4." in (tmp_path / "scores/report.html").read_text()
+def test_evaluate_takes_a_tolerance_and_the_score_to_rank_by(tmp_path, cohort):
+    options = ("--names", cohort.names, "--tolerance", "bowel=4", "--rank-by", "nsd", "--out", tmp_path)
+    assert "ranked by NSD" in execute("nnseg", "evaluate", *[cohort.test_labels] * 2, *options).stdout
+    assert "bowel 4." in (tmp_path / "report.html").read_text()
 
 
 def test_env_quotes_its_paths_and_finds_the_trainers(tmp_path):

@@ -86,3 +86,15 @@ def test_bad_file_is_refused_by_name(tmp_path, spoil, cause):
     spoil(tmp_path / "bad.nii.gz")
     with pytest.raises(InputError, match=rf"bad\.nii\.gz.*{cause}"):
         read_scan([tmp_path / "bad.nii.gz"])
+
+
+def test_a_large_scaled_file_reads_as_nibabel_reads_it_and_a_wrong_checksum_is_refused(tmp_path):
+    file, voxels = tmp_path / "scan.nii.gz", np.random.default_rng(0).normal(0, 300, (130, 120, 90))
+    nib.save(nib.Nifti1Image(voxels, np.eye(4), dtype=np.int16), file)
+    assert np.array_equal(read_scan([file]).voxels[0].T, nib.load(file).dataobj)
+
+    content = bytearray(file.read_bytes())
+    content[-6] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(InputError, match=r"scan\.nii\.gz: cannot be read"):
+        read_scan([file])

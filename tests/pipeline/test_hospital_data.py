@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from dicom_files import PATIENT, UID_ROOT, write_series, write_structure_set
 from support import CPU, DATASET, ON_CPU, TINY, planned, save, stored
 

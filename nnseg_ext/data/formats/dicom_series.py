@@ -26,7 +26,13 @@ _SHARED = [
     for name in (
         *("SOPClassUID", "SeriesInstanceUID", "SeriesNumber", "SeriesDescription", "NumberOfFrames"),
         *("ImageOrientationPatient", "PixelSpacing", "Rows", "Columns", "RescaleSlope", "RescaleIntercept"),
-        *("SamplesPerPixel", "PhotometricInterpretation", "BitsAllocated", "BitsStored", "PixelRepresentation"),
+        *(
+            "SamplesPerPixel",
+            "PhotometricInterpretation",
+            "BitsAllocated",
+            "BitsStored",
+            "PixelRepresentation",
+        ),
     )
 ]
 _REFERRED_TO = (
@@ -192,7 +198,9 @@ def _decode(each: _Slice) -> np.ndarray:
         return sitk.GetArrayFromImage(sitk.ReadImage(str(each.file), imageIO="GDCMImageIO"))[0]
     pixels = header["PixelData"]
     del header.PixelData
-    stored, _ = pydicom.pixels.get_decoder(syntax).as_array(pixels.value, pixel_vr=pixels.VR, **layout.pixel_options)
+    stored, _ = pydicom.pixels.get_decoder(syntax).as_array(
+        pixels.value, pixel_vr=pixels.VR, **layout.pixel_options
+    )
     if layout.slope == 1 and layout.intercept.is_integer():
         return stored + np.int32(layout.intercept)
     return stored * layout.slope + layout.intercept
