@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint gpu
 
 install: $(INSTALLED)
 
@@ -15,7 +15,11 @@ demo: $(INSTALLED)
 	$(BIN)/nnseg demo
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+
+gpu: $(INSTALLED)
+	$(BIN)/python -m pytest tests/test_device.py
+	$(BIN)/python benchmarks/speed.py build/speed --device cuda --jobs train,small,full --copies 1
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -17,6 +17,14 @@ settings.register_profile("quick", max_examples=40, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a slow fixture go to the same process."""
+    for item in items:
+        for fixture in {"learned", "trained"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(fixture))
+
+
 @pytest.fixture(scope="session")
 def cohort(tmp_path_factory):
     """Phantoms with every kind of label."""
@@ -50,7 +58,7 @@ def labelled_cohort(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def learned(tmp_path_factory, labelled_cohort):
-    """A model that has learnt the phantoms' larger organs, with experts for two."""
+    """A model that has learnt the phantoms' larger organs, with experts for two, on the best device."""
     model = tmp_path_factory.mktemp("learned") / "model"
     overrides = [
         *("spacing=8", "experts=liver,kidney_left", "min_validation_patients=6"),
@@ -59,7 +67,7 @@ def learned(tmp_path_factory, labelled_cohort):
         *("locator.width=8", "locator.patch=24,24,24", "locator.spacing=14", "locator.learning_rate=0.01"),
         *("locator.epochs=4", "locator.steps_per_epoch=50", "expert.epochs=1", "expert.steps_per_epoch=10"),
     ]
-    run(labelled_cohort.sources, model, load_settings(overrides=overrides), device="cpu")
+    run(labelled_cohort.sources, model, load_settings(overrides=overrides))
     return model
 
 

@@ -17,10 +17,12 @@ from nnseg_ext.planning.frame import Frame
 
 BINS, ROUNDS = 48, 3
 # In voxels: against noise in the scan, and in place of the source's graph cut.
-IMAGE_SMOOTHING, ODDS_SMOOTHING = 0.5, 1.0
+IMAGE_SMOOTHING, ODDS_SMOOTHING = 0.3, 0.6
 # A few patients' masks are too sharp a prior. This is the blur, as a share of the calibrated margin.
-PRIOR_BLUR = 0.2
-MIN_DENSITY = 1e-3
+PRIOR_BLUR = 0.1
+# Contrast agent brightens an organ more in some patients. In deviations of its usual intensity.
+ENHANCEMENTS, LIKENESS = (-0.8, 0, 0.8, 1.6, 2.4), 0.55
+MIN_DENSITY, MIN_MATCH = 1e-3, 0.02
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,8 @@ def find_all(image: np.ndarray, frame: Frame, atlas: Atlas) -> Iterator[Found]:
             label = max(waiting, key=lambda label: atlas.maps[label].volume)
         waiting.remove(label)
         mean, deviation = atlas.intensities[label]
-        likeness = free * np.exp(-0.5 * ((image - mean) / deviation) ** 2)
-        centre = _best_match(likeness, frame, atlas.maps[label], expected.get(label))
+        unlike = np.where(free, (image - mean) / deviation, np.inf)
+        centre = _best_match(unlike, frame, atlas.maps[label], expected.get(label))
         if (found := _outline(label, image, free, frame, atlas.maps[label], centre)) is None:
             continue
         if (mask := largest_piece(found.probability > 0.5)).any():
@@ -58,17 +60,19 @@ def _size(organ: OrganMap) -> float:
     return float(np.cbrt(organ.volume))
 
 
-def _best_match(
-    likeness: np.ndarray, frame: Frame, organ: OrganMap, expected: Placement | None
-) -> np.ndarray:
-    """Where the map holds the most voxels like the organ's, and its surroundings the fewest."""
+def _best_match(unlike: np.ndarray, frame: Frame, organ: OrganMap, expected: Placement | None) -> np.ndarray:
+    """Where the map holds the most voxels of one organ-like intensity, and its surroundings the fewest."""
     halves = np.ceil((np.array(organ.probability.shape) // 2 + 2) * organ.spacing / frame.spacing).astype(int)
     shape = tuple((2 * halves + 1).tolist())
     own = Frame(shape, tuple(frame.spacing), tuple(map(slice, (0, 0, 0), shape)), shape)
     inner = organ.on_frame(own, own.origin + own.spacing * halves)
     outer = np.maximum(ndimage.maximum_filter(inner, 5) - inner, 0)
-    template = inner / max(inner.sum(), 1e-6) - 0.5 * outer / max(outer.sum(), 1e-6)
-    score = np.log(np.maximum(signal.fftconvolve(likeness, np.flip(template), "same"), MIN_DENSITY))
+    template = np.flip(inner / max(inner.sum(), 1e-6) - outer / max(outer.sum(), 1e-6))
+    matches = [
+        signal.fftconvolve(np.exp(-0.5 * ((unlike - shift) / LIKENESS) ** 2), template, "same")
+        for shift in ENHANCEMENTS
+    ]
+    score = np.log(np.maximum(np.max(matches, axis=0), MIN_MATCH))
     if expected:
         for axis, along in enumerate(np.indices(frame.shape, sparse=True)):
             away = frame.origin[axis] + frame.spacing[axis] * along - expected.centre[axis]

@@ -102,9 +102,12 @@ class Segmenter:
         return self.window.slabs(prepared.image, box or whole(prepared.frame.shape))
 
     def label(self, scan: Volume, soft: bool = False) -> Labelling:
+        """Without the air around the patient, which would often make four tiles of a slice."""
+
         def work(home: torch.device) -> Labelling:
             prepared = self.prepare(scan, home)
-            return label_scan(self.slabs(prepared), prepared.frame, soft=soft)
+            box = prepared.patient_box()
+            return label_scan(self.slabs(prepared, box), prepared.frame, box, soft)
 
         return on_device_or_host(self.window.device, work)
 

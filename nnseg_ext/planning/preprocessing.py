@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from nnunetv2.preprocessing.normalization import default_normalization_schemes as schemes
 
-from nnseg_ext.data.grid import whole
+from nnseg_ext.data.grid import Box, bounding_box, whole
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.errors import InputError
 from nnseg_ext.planning.frame import Frame
 from nnseg_ext.planning.resampling import CPU, Interpolation
 
+ROUNDING = 1e-4
 _VOXELWISE = (schemes.CTNormalization, schemes.NoNormalization)
 _SCHEMES = {
     scheme.__name__: scheme
@@ -33,6 +34,12 @@ class Prepared:
     image: torch.Tensor
     """(channel, z, y, x)"""
     frame: Frame
+
+    def patient_box(self) -> Box:
+        """CT is clipped just below its structures' values, so only air and fat have the lowest one."""
+        lowest = self.image.amin(dim=(1, 2, 3), keepdim=True)
+        tissue = (self.image > lowest + ROUNDING).any(dim=0).cpu().numpy()
+        return bounding_box(tissue, margin=2) or whole(self.frame.shape)
 
 
 class Preprocessor:
