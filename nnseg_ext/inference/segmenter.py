@@ -29,6 +29,8 @@ GROWTH = (0, 1, 3)
 # The logit of an organ outside its region, and the one below which its probability is given as 0.
 RULED_OUT = -20.0
 NEGLIGIBLE = -4.0
+# A scan is short below this share of the slices that a training patch usually shows.
+SHORT_SHARE = 0.7
 
 Result = TypeVar("Result")
 
@@ -61,14 +63,17 @@ class Segmenter:
 
     @classmethod
     def planned(cls, plans: Plans, name: str, folds: Sequence[Weights], options: Options) -> "Segmenter":
+        configuration = plans.configuration(name)
+        usual = min(configuration["patch_size"][0], configuration["median_image_size_in_voxels"][0])
         return cls.of(
-            plans.configuration(name),
+            configuration,
             plans.intensities,
             len(plans.pipeline.class_shares),
             folds,
             options,
             plans.recipe(name).mirror_axes,
             plans.pipeline.tile_step,
+            SHORT_SHARE * usual,
         )
 
     @classmethod
@@ -81,6 +86,7 @@ class Segmenter:
         options: Options,
         mirror_axes: Sequence[int],
         step: float = 0.5,
+        short: float = 0,
     ) -> "Segmenter":
         preprocessor = Preprocessor(configuration, intensities)
         networks = [load_network(configuration, len(preprocessor.schemes), classes, each) for each in folds]
@@ -92,6 +98,7 @@ class Segmenter:
             step,
             tuple(mirror_axes) if options.mirror else (),
             options.exact,
+            short,
         )
         return cls(preprocessor, window)
 

@@ -34,6 +34,8 @@ class SlidingWindow:
     step: float = 0.5
     mirror_axes: tuple[int, ...] = ()
     exact: bool = False
+    short: float = 0
+    """With fewer slices, a scan is padded with its end slices. So many zeros would upset instance norm."""
 
     def logits(self, image: torch.Tensor, box: Box) -> torch.Tensor:
         return torch.cat(list(self.slabs(image, box)), dim=1)
@@ -91,7 +93,11 @@ class SlidingWindow:
             start, stop = side.start + first - self.halo, side.start + first + edge + self.halo
             inside.append(slice(max(start, 0), stop))
             padding += [max(stop - length, 0), max(-start, 0)]
-        return functional.pad(image[(slice(None), *inside)], padding[::-1])
+        part = image[(slice(None), *inside)]
+        if image.shape[1] < self.short:
+            part = functional.pad(part, [0, 0, 0, 0, padding[1], padding[0]], "replicate")
+            padding[:2] = 0, 0
+        return functional.pad(part, padding[::-1])
 
     def _predict(self, patches: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         tiles = patches.to(self.device)

@@ -59,6 +59,7 @@ class Training(Strict):
     ce_weight: Fraction = 0.3
     pseudo_weight: Annotated[float, Field(ge=0)] = 1.0
     consistency_weight: Annotated[float, Field(ge=0)] = 0.1
+    handover: Fraction = 0
     foreground_share: Fraction = 0.67
     augment: bool = True
     distort: bool = True

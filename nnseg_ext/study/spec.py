@@ -1,22 +1,27 @@
 """What a study file can say."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt, StringConstraints, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, ValidationError
 
 from nnseg_ext.errors import InputError
 from nnseg_ext.planning.settings import Strict, load_settings, parse_budget, read_toml
 
 MAX_RUNS = 5000
 
-# It becomes a folder's name.
-Name = Annotated[
-    str, StringConstraints(strip_whitespace=True, pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,79}$")
-]
+
+def _folder_name(name: str) -> str:
+    if not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,79}", name.strip()):
+        raise ValueError("it names a folder, so give 1 to 80 characters with no slash or leading dot")
+    return name.strip()
+
+
+Name = Annotated[str, AfterValidator(_folder_name)]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
 

@@ -3,41 +3,27 @@
 Each adds to the supervised loss a term on the unlabelled patches, at their finest scale.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from nnseg_ext.networks.devices import mixed_precision
-from nnseg_ext.training.losses import Logits, mean_over_processes, segmentation_loss
-from nnseg_ext.training.methods import Batch, Forward, Method
+from nnseg_ext.training.losses import Logits, mean_entropy, mean_over_processes, segmentation_loss
+from nnseg_ext.training.methods import Batch, Forward, Ramped
 
 AVERAGING = 0.99
 NOISE, NOISE_LIMIT = 0.1, 0.2
 
 
 @dataclass
-class Ramped(Method):
-    final_weight: float
-
-    def weight(self, batch: Batch) -> float:
-        return self.final_weight * math.exp(-5 * (1 - batch.progress) ** 2)
-
-
-@dataclass
 class EntropyMin(Ramped):
-    """The mean entropy of the predictions, over that of an even guess (Vu et al., 2019)."""
+    """The mean entropy of the predictions (Vu et al., 2019)."""
 
     def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
         logits = forward(batch.images)
-        log_probabilities = _unlabelled(logits, batch).log_softmax(dim=1)
-        entropy = -(log_probabilities.exp() * log_probabilities).sum(dim=1) / math.log(
-            log_probabilities.shape[1]
-        )
-        return batch.supervised_loss(logits, self.ce_weight) + self.weight(batch) * mean_over_processes(
-            entropy
-        )
+        entropy = mean_entropy(_unlabelled(logits, batch))
+        return batch.supervised_loss(logits, self.ce_weight) + self.weight(batch) * entropy
 
 
 @dataclass

@@ -38,7 +38,7 @@ def shade(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
 def shorten(
     image: torch.Tensor, labels: torch.Tensor, ignore: int, random: np.random.Generator
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Pad as prediction pads a scan that is shorter than the patch, which a network else has never seen."""
+    """Pad as nnU-Net pads a scan that is shorter than the patch, which a network else has never seen."""
     cut = int(len(labels) * random.uniform(0, 1 - SHORTEST) / 2)
     if random.random() > SHORT_ODDS or not cut:
         return image, labels

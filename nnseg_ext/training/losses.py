@@ -7,6 +7,8 @@ Dice is nnU-Net's: 1 minus the mean, over the structures, of 2 |P G| / (|P| + |G
 With K outputs, the label K marks a voxel that was not annotated.
 """
 
+import math
+
 import torch
 from torch import distributed
 
@@ -25,6 +27,14 @@ def segmentation_loss(logits: Logits, labels: torch.Tensor, ce_weight: float) ->
     terms = [_one_scale(scale, _thin(labels, scale.shape[2:]), ce_weight) for scale in scales]
     return torch.stack([weight * term for weight, term in zip(weights, terms, strict=True)]).sum() / sum(
         weights
+    )
+
+
+def mean_entropy(logits: torch.Tensor) -> torch.Tensor:
+    """Over that of an even guess."""
+    log_probabilities = logits.float().log_softmax(dim=1)
+    return mean_over_processes(-(log_probabilities.exp() * log_probabilities).sum(dim=1)) / math.log(
+        logits.shape[1]
     )
 
 

@@ -1,12 +1,13 @@
 """A method turns a batch into a loss. The training loop is the same for all."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from nnseg_ext.training.losses import Logits, hide_in_background, segmentation_loss
+from nnseg_ext.training.losses import Logits, hide_in_background, mean_entropy, segmentation_loss
 
 Forward = Callable[[torch.Tensor], Logits]
 
@@ -56,12 +57,28 @@ class Method:
 
 
 @dataclass
-class PseudoLabelled(Method):
+class Ramped(Method):
+    """Has a term on the network's own predictions, which deserve no trust at first."""
+
+    final_weight: float
+
+    def weight(self, batch: Batch) -> float:
+        return self.final_weight * math.exp(-5 * (1 - batch.progress) ** 2)
+
+
+@dataclass
+class PseudoLabelled(Ramped):
     """The supervised loss on labels, plus Dice alone on pseudo-labels (An et al., equation 6)."""
 
     pseudo_weight: float
+    handover: float
+    """How far that Dice gives way to entropy minimisation by the end, as a student outgrows its teacher."""
 
     def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
         true, pseudo = batch.split(hide_in_background(forward(batch.images), batch.undrawn))
         supervised = segmentation_loss(true, batch.labels[: batch.labelled], self.ce_weight)
-        return supervised + self.pseudo_weight * segmentation_loss(pseudo, batch.labels[batch.labelled :], 0)
+        taught = self.pseudo_weight * segmentation_loss(pseudo, batch.labels[batch.labelled :], 0)
+        if not self.handover:
+            return supervised + taught
+        own = self.handover * self.weight(batch) * mean_entropy(pseudo[0])
+        return supervised + (1 - self.handover * batch.progress) * taught + own

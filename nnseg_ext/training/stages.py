@@ -50,7 +50,10 @@ class TaughtTrainer(StageTrainer):
     def make_method(self) -> Method:
         if not self.pseudo_labelled:
             return super().make_method()
-        return PseudoLabelled(self.recipe.ce_weight, self.recipe.pseudo_weight)
+        recipe = self.recipe
+        return PseudoLabelled(
+            recipe.ce_weight, recipe.consistency_weight, recipe.pseudo_weight, recipe.handover
+        )
 
 
 class StudentTrainer(TaughtTrainer):

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from nnunetv2.training.loss.compound_losses import DC_and_CE_loss
@@ -36,10 +38,21 @@ def test_supervised_loss_is_equations_3_and_4():
 
 def test_student_loss_is_equation_6():
     logits, labels = example(patches=3)
-    loss = PseudoLabelled(0.3, 1).loss(lambda images: images, Batch(logits, labels, 2))
+    loss = PseudoLabelled(0.3, 0.1, 1, 0).loss(lambda images: images, Batch(logits, labels, 2))
     torch.testing.assert_close(
         loss, supervised_loss(logits[:2], labels[:2]) + dice_loss(logits[2:], labels[2:])
     )
+
+
+@pytest.mark.parametrize(("progress", "taught", "own"), [(0, 1, 0.1 * math.exp(-5)), (1, 0, 0.1)])
+def test_pseudo_labels_hand_over_to_entropy_minimisation(progress, taught, own):
+    logits, labels = example(patches=3)
+    loss = PseudoLabelled(0.3, 0.1, 1, 1).loss(
+        lambda images: images, Batch(logits, labels, 2, None, progress)
+    )
+    entropy = torch.distributions.Categorical(logits=logits[2].movedim(0, -1)).entropy().mean()
+    unsupervised = taught * dice_loss(logits[2:], labels[2:]) + own * entropy / math.log(CLASSES)
+    torch.testing.assert_close(loss, supervised_loss(logits[:2], labels[:2]) + unsupervised)
 
 
 def test_loss_with_ignored_voxels_is_nnunets():
@@ -50,7 +63,7 @@ def test_loss_with_ignored_voxels_is_nnunets():
     torch.testing.assert_close(segmentation_loss(logits, labels, 0.3), theirs(logits, labels[:, None]) + 0.7)
 
 
-@pytest.mark.parametrize(("method", "labelled"), [(Method(0.3), 2), (PseudoLabelled(0.3, 1), 1)])
+@pytest.mark.parametrize(("method", "labelled"), [(Method(0.3), 2), (PseudoLabelled(0.3, 0.1, 1, 0), 1)])
 def test_ignored_voxels_give_no_gradient(method, labelled):
     logits, labels = example(with_ignored=True)
     method.loss(lambda images: images, Batch(logits, labels, labelled)).backward()
