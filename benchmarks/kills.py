@@ -41,6 +41,9 @@ SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
 
 def attempt(cohort: Cohort, model: Path) -> multiprocessing.process.BaseProcess:
+    context = multiprocessing.get_context("fork")
+    begun = context.Event()
+
     def work() -> None:
         with Path(f"{model}.log").open("a") as log:
             os.dup2(log.fileno(), 1)
@@ -58,10 +61,12 @@ def attempt(cohort: Cohort, model: Path) -> multiprocessing.process.BaseProcess:
             given.unlabeled,
         ]
         options = ["--sparse", "--device", "cpu", "--out", model, *(f"--set={each}" for each in SETTINGS)]
+        begun.set()
         nnseg(["run", *map(str, files + options)])
 
-    process = multiprocessing.get_context("fork").Process(target=work)
+    process = context.Process(target=work)
     process.start()
+    begun.wait()  # Ctrl-C in the middle of a fork can leave one of Python's own locks held.
     return process
 
 

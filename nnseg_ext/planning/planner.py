@@ -53,6 +53,8 @@ SEMI_SUPERVISED = {
     "cross_pseudo": 2.0,
     "bidirectional": 2.0,
 }
+# With a better teacher this loses Dice.
+WEAK_TEACHER_STEPS, WARY_STUDENT = 400, {"pseudo_weight": 0.3, "handover": 1.0}
 NNUNET_RECIPE = {"optimizer": "sgd", "mirror": True, "deep_supervision": True}
 
 
@@ -91,6 +93,8 @@ class Planner:
             name: self._recipe(name, size, shares[name] * training, unlabelled)
             for name, size in sized.items()
         }
+        if TEACHER in recipes and recipes[TEACHER].steps < WEAK_TEACHER_STEPS:
+            recipes[ISOTROPIC] = self._trust_less(recipes[ISOTROPIC])
         configurations = {name: size.configuration for name, size in sized.items()}
         if settings.refine:
             recipes[REFINER] = self._refiner_recipe(
@@ -309,6 +313,13 @@ class Planner:
         reason = f"{step_seconds:.2f} s a step, so {format_duration(recipe.expected_seconds)}"
         self._decide(f"{role} ({name})", choice, reason + _limit(recipe, given))
         return recipe
+
+    def _trust_less(self, student: Recipe) -> Recipe:
+        if self.settings.student.model_fields_set & WARY_STUDENT.keys():
+            return student
+        reason = f"a teacher with under {WEAK_TEACHER_STEPS} steps is soon worse than its student"
+        self._decide("trust", "pseudo-labels count less, and give way to entropy minimisation", reason)
+        return student.model_copy(update=WARY_STUDENT)
 
     def _follower_recipe(
         self, given: StageSettings, size: Sized, seconds: float, patches: int, parent: Recipe, start: str

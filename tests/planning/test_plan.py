@@ -197,6 +197,16 @@ def test_a_cpu_gets_an_hour_and_a_budget_sizes_the_run(decide):
     assert any("too few" in decision.reason for decision in hour.pipeline.decisions)
 
 
+def test_a_student_trusts_a_hurried_teacher_less_unless_told_otherwise(decide):
+    students = (
+        decide(H100, None, preset, [f"teacher.epochs={epochs}", "teacher.steps_per_epoch=250"]).recipe(
+            "3d_iso"
+        )
+        for preset, epochs in ((None, 1), (None, 2), ("paper-intestine", 1))
+    )
+    assert [(each.pseudo_weight, each.handover) for each in students] == [(0.3, 1), (1, 0), (1, 0)]
+
+
 def test_intestine_preset_is_the_papers(decide):
     plans = decide(H100, preset="paper-intestine")
     assert list(plans.content["configurations"]) == ["2d", "3d_iso"]
