@@ -229,10 +229,11 @@ def main(
     device: str | None = None,
 ) -> None:
     out, chosen = out.resolve(), choose_device(device)
-    if scans is None and not (scans := out / "phantoms").exists():
-        inputs.write_phantoms(scans)
+    scans, model = scans or out / "phantoms", model or out / "model"
     names = names or scans / "names.json"
-    if model is None and not (model := out / "model").exists():
+    if scans == out / "phantoms" and not names.exists():
+        inputs.write_phantoms(scans)
+    if model == out / "model" and not model.exists():
         files = (scans / "images", "--labels", scans / "labels", "--names", names, "--out", model)
         measure(
             "nnseg", "run", *files, "--budget", "1m", "--set=student.mirror=true", "--device", chosen.type

@@ -21,7 +21,7 @@ from nnseg_ext.reports.planes import PICTURE_PIXELS, busiest_point, font, three_
 
 log = logging.getLogger(__name__)
 
-BUDGET_SECONDS = 200
+BUDGET_SECONDS = 170
 MARKER = "nnseg-demo.txt"
 LEGEND_PIXELS = 36
 

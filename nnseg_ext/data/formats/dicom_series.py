@@ -198,9 +198,8 @@ def _decode(each: _Slice) -> np.ndarray:
         return sitk.GetArrayFromImage(sitk.ReadImage(str(each.file), imageIO="GDCMImageIO"))[0]
     pixels = header["PixelData"]
     del header.PixelData
-    stored, _ = pydicom.pixels.get_decoder(syntax).as_array(
-        pixels.value, pixel_vr=pixels.VR, **layout.pixel_options
-    )
+    options: dict[str, Any] = layout.pixel_options | {"pixel_vr": pixels.VR}
+    stored, _ = pydicom.pixels.get_decoder(syntax).as_array(pixels.value, **options)
     if layout.slope == 1 and layout.intercept.is_integer():
         return stored + np.int32(layout.intercept)
     return stored * layout.slope + layout.intercept
