@@ -49,6 +49,8 @@ def _memory(pid: int) -> int:
     total = 0
     with contextlib.suppress(psutil.Error):
         for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
-            used = process.memory_info()
-            total += used.rss - getattr(used, "shared", 0)
+            # A fork that is about to start another program still shows all of its parent's memory.
+            if process.pid == pid or time.time() - process.create_time() > 2:
+                used = process.memory_info()
+                total += used.rss - getattr(used, "shared", 0)
     return total

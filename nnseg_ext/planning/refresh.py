@@ -5,6 +5,8 @@ import shutil
 from functools import cache, partial
 from pathlib import Path
 
+import torch
+
 from nnseg_ext.data.dataset import Case, Dataset
 from nnseg_ext.data.files import remembered, staged
 from nnseg_ext.data.sparse import annotated_slices
@@ -13,7 +15,7 @@ from nnseg_ext.planning.plans import ISOTROPIC, Plans
 from nnseg_ext.planning.preprocessing import Preprocessor
 from nnseg_ext.planning.splits import Cohort
 from nnseg_ext.planning.store import Store
-from nnseg_ext.progress import map_cases
+from nnseg_ext.progress import MAX_WORKERS, map_cases
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,13 @@ def preprocess(raw: Dataset, cohort: Cohort, plans: Plans, folder: Path) -> None
             remembered(record, [store.signature, signatures[case.name]], partial(save, name))
 
     names = [*cohort.labelled, *(cohort.unlabelled if plans.pipeline.unlabelled_limit else ())]
-    map_cases(update, [raw.cases[name] for name in names], "Preprocessing")
+    # Cases run side by side, and threads within each would only wait for one another.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads // MAX_WORKERS, 1))
+    try:
+        map_cases(update, [raw.cases[name] for name in names], "Preprocessing")
+    finally:
+        torch.set_num_threads(threads)
 
 
 def remove_other_cases(cohort: Cohort, plans: Plans, folder: Path) -> None:

@@ -12,7 +12,7 @@ from scipy import ndimage
 from nnseg_ext.data.components import class_boxes
 from nnseg_ext.errors import InputError
 
-SLAB_SLICES = 16
+SLAB_SLICES, BAND_VOXELS = 16, 32
 # Shares that differ by less are a tie, which goes to the lower class as in nnU-Net.
 TIE = 1e-4
 CPU = torch.device("cpu")
@@ -121,16 +121,25 @@ def _span(used: torch.Tensor) -> slice:
     return slice(int(found[0]), int(found[-1]) + 1) if found.size else slice(0, 0)
 
 
+def _bands(matrix: torch.Tensor, device: torch.device) -> list[tuple[torch.Tensor, slice]]:
+    """A few new voxels' weights at a time, with the old voxels that they reach. All others are zero."""
+    spans = [(band, _span(band.any(dim=0))) for band in matrix.split(BAND_VOXELS)]
+    return [(band[:, old].contiguous().to(device), old) for band, old in spans]
+
+
 def _multiply(
     voxels: np.ndarray, matrices: Sequence[torch.Tensor], normalise: Normaliser, device: torch.device
 ) -> torch.Tensor:
     """Slab by slab, each adding to the few new slices that it reaches, so time is linear in the length."""
-    along_z, along_y, along_x = matrices[0], matrices[1].to(device), matrices[2].to(device)
+    along_z, along_y, along_x = matrices
+    rows, columns = _bands(along_y, device), _bands(along_x, device)
     result = torch.zeros(len(voxels), len(along_z), len(along_y) * len(along_x), device=device)
     for start in range(0, voxels.shape[1], SLAB_SLICES):
         slab = slice(start, start + SLAB_SLICES)
         values = torch.from_numpy(normalise(voxels[:, slab].astype(np.float32, order="C"))).to(device)
         reached = _span(along_z[:, slab].any(dim=1))
-        planes = (along_y @ (values @ along_x.T)).flatten(2)
-        result[:, reached] += along_z[reached, slab].to(device) @ planes
+        values = torch.cat([weights @ values[:, :, old] for weights, old in rows], dim=2)
+        planes = torch.cat([values[..., old] @ weights.T for weights, old in columns], dim=3).flatten(2)
+        for total, channel in zip(result, planes, strict=True):
+            total[reached].addmm_(along_z[reached, slab].to(device), channel)
     return result.unflatten(2, (len(along_y), len(along_x)))

@@ -109,8 +109,9 @@ class Store:
         random, boxes = np.random.default_rng(0), class_boxes(labels)
 
         def sample(mask: np.ndarray, corner: list[int]) -> np.ndarray:
-            found = np.flatnonzero(mask)
-            chosen = random.choice(found, min(len(found), LOCATION_SAMPLES), replace=False)
+            count = np.count_nonzero(mask)
+            chosen = random.choice(count, min(count, LOCATION_SAMPLES), replace=False)
+            chosen = chosen if count == mask.size else np.flatnonzero(mask)[chosen]
             return (
                 np.stack(np.unravel_index(chosen, (1, *mask.shape)), axis=1) + np.array([0, *corner])
             ).astype(np.int32)
