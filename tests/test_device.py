@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from support import CPU, make_trainer, stored
+from support import CPU, make_trainer, stored, volume
 
 from nnseg_ext.data.phantoms import NAMES
 from nnseg_ext.data.volumes import read_scan
 from nnseg_ext.evaluation.overlap import count_overlaps
 from nnseg_ext.inference.folder import open_model
-from nnseg_ext.inference.labelling import label_scan
 from nnseg_ext.inference.predict import predict
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.networks.devices import choose_device
@@ -27,10 +26,13 @@ def test_it_learns_and_its_fast_prediction_agrees_with_the_exact_one(learned, la
 def test_leaving_out_the_air_keeps_the_organs(learned, labelled_cohort):
     with open_model(learned) as model:
         segmenter = model.trained.segmenter("3d_iso", Options(choose_device()))
-    prepared = segmenter.prepare(scan := read_scan([next(labelled_cohort.test_images.iterdir())]))
-    assert prepared.image[0][prepared.patient_box()].numel() < prepared.image.numel()
-    everywhere = label_scan(segmenter.slabs(prepared), prepared.frame).classes
-    assert np.sum(segmenter.label(scan).classes != everywhere) < 0.15 * np.count_nonzero(everywhere)
+    tight = read_scan([next(labelled_cohort.test_images.iterdir())])
+    wide = np.pad(tight.voxels, ((0, 0), (0, 0), (20, 20), (20, 20)), constant_values=-1000)
+    prepared = segmenter.prepare(scan := volume(wide, tight.grid.spacing))
+    assert prepared.image[0][prepared.patient_box()].numel() < prepared.image.numel() / 2
+    expected, found = segmenter.label(tight).classes, segmenter.label(scan).classes
+    assert np.sum(found[:, 20:-20, 20:-20] != expected) < 0.3 * np.count_nonzero(expected)
+    assert np.count_nonzero(found) == np.count_nonzero(found[:, 20:-20, 20:-20])
 
 
 @pytest.mark.parametrize("room", [0, 2**30], ids=["streamed", "held"])

@@ -109,7 +109,7 @@ class Store:
         random, boxes = np.random.default_rng(0), class_boxes(labels)
 
         def sample(mask: np.ndarray, corner: list[int]) -> np.ndarray:
-            count = np.count_nonzero(mask)
+            count = int(np.count_nonzero(mask))
             chosen = random.choice(count, min(count, LOCATION_SAMPLES), replace=False)
             chosen = chosen if count == mask.size else np.flatnonzero(mask)[chosen]
             return (
