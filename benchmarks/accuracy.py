@@ -3,7 +3,8 @@
     python benchmarks/accuracy.py DATA abdomen-few OUT --budget 45m --test-set abdomen_fullres
 
 DATA holds `splits.json`, as {SPLIT: {"data": SET, "labeled": [...], "unlabeled": [...], "test": [...]}}, and
-for each SET the folders `images` and `labels` and a names file `labels.json`. The same command resumes.
+for each SET the folders `images` and `labels` and a names file `labels.json`. A sparse split also has
+"keep_every_nth_axial_slice" and "first_kept_slice". The same command resumes.
 """
 
 import json
@@ -12,8 +13,12 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import typer
 
+from nnseg_ext.data.volumes import read_label_values, write_volume
+
+BASELINE = ("method=supervised", "atlas=false")
 STAGES = {"teacher": "*SwinTeacher*", "student": "*Student*", "generalist": "*Generalist*"}
 
 
@@ -31,15 +36,36 @@ def link(source: Path, cases: list[str], target: Path) -> Path:
     return target
 
 
-def main(data: Path, split: str, out: Path, budget: str = "45m", test_set: str | None = None) -> None:
+def thin(source: Path, first: int, every: int, target: Path) -> Path:
+    """Zeros on all other slices, as an annotator would leave them."""
+    for file in source.iterdir():
+        if not (target / file.name).exists():
+            labels = read_label_values(file)
+            kept = [labels.grid.slice_index(index) for index in range(first, len(labels.voxels), every)]
+            values = np.zeros_like(labels.voxels)
+            values[kept] = labels.voxels[kept]
+            write_volume(target / file.name, values, labels.grid)
+    return target
+
+
+def main(
+    data: Path,
+    split: str,
+    out: Path,
+    budget: str = "60m",
+    test_set: str | None = None,
+    baseline: bool = typer.Option(False, help="Give the whole budget to one U-Net on the labels alone."),
+) -> None:
     cases = json.loads((data / "splits.json").read_text())[split]
-    if "keep_every_nth_axial_slice" in cases:
-        raise typer.BadParameter("this script takes splits of whole scans only.")
     training, testing = data / cases["data"], data / (test_set or cases["data"])
     names = ["--names", training / "labels.json"]
     images, labels = (link(training / kind, cases["labeled"], out / kind) for kind in ("images", "labels"))
     options = [*names, "--budget", budget, "--out", out / "model"]
-    if cases.get("unlabeled"):
+    options += [f"--set={each}" for each in (BASELINE if baseline else ())]
+    if every := cases.get("keep_every_nth_axial_slice"):
+        labels = thin(labels, cases["first_kept_slice"], every, out / "sparse")
+        options.append("--sparse")
+    if cases.get("unlabeled") and not baseline:
         options += ["--unlabeled", link(training / "images", cases["unlabeled"], out / "unlabeled")]
     nnseg("run", images, "--labels", labels, *options)
 

@@ -18,6 +18,7 @@ NETWORKS = {
     "resenc": "dynamic_network_architectures.architectures.unet.ResidualEncoderUNet",
     "unpadded": "nnseg_ext.networks.unpadded_unet.UnpaddedUNet",
     "swin": "nnseg_ext.networks.swin_unet.SwinUNet",
+    "swin_light": "nnseg_ext.networks.swin_light.LightSwinUNet",
     "transunet": "nnseg_ext.networks.transunet.TransUNet",
     "utnet": "nnseg_ext.networks.utnet.UTNet",
     "swin3d": "nnseg_ext.networks.transformers3d.SwinUNet3D",

@@ -13,7 +13,7 @@ from timm.models.swin_transformer import SwinTransformerBlock
 from torch import nn
 
 from nnseg_ext.errors import InputError
-from nnseg_ext.networks.swin_unet import SwinUNet
+from nnseg_ext.networks.swin_unet import SwinDecoder, SwinUNet
 from nnseg_ext.networks.transunet import TransUNet
 
 MODELS = {SwinUNet: "swin_tiny_patch4_window7_224.ms_in1k", TransUNet: "vit_base_r50_s16_224.orig_in21k"}
@@ -21,7 +21,7 @@ MODELS = {SwinUNet: "swin_tiny_patch4_window7_224.ms_in1k", TransUNet: "vit_base
 
 def load_imagenet(network: SwinUNet | TransUNet, source: str) -> None:
     """`imagenet` is downloaded once and then read from the cache. Any other source is a file."""
-    model = MODELS[type(network)]
+    model = next(name for kind, name in MODELS.items() if isinstance(network, kind))
     file = _download(model) if source == "imagenet" else Path(source)
     channels = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d)).in_channels
     try:
@@ -56,12 +56,13 @@ def _start_transunet(network: TransUNet, hybrid: Any) -> None:
 
 
 def _start_swin(network: SwinUNet, swin: Any) -> None:
-    """The encoder from Swin-T's first blocks at each level, and the decoder from the same blocks."""
+    """The encoder from Swin-T's first blocks at each level, and a Swin decoder from the same blocks."""
     network.encoder.embed.load_state_dict(swin.patch_embed.state_dict())
     network.encoder.norm.load_state_dict(swin.norm.state_dict())
     for merge, stage in zip(network.encoder.merges, swin.layers, strict=True):
         merge.load_state_dict(stage.get_submodule("downsample").state_dict())
-    for levels in (network.encoder.levels, network.decoder.levels):
+    mirrored = [network.decoder.levels] if isinstance(network.decoder, SwinDecoder) else []
+    for levels in (network.encoder.levels, *mirrored):
         for level, stage in zip(levels, swin.layers, strict=False):
             for block, source in zip(
                 level.children(), stage.get_submodule("blocks").children(), strict=False

@@ -35,7 +35,9 @@ def _tile(cells: torch.Tensor) -> torch.Tensor:
     return cells.transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
 
-def _level(level: int, width: int, size: Sequence[int], window: int, drop_path: float) -> nn.Sequential:
+def _level(
+    level: int, width: int, size: Sequence[int], window: int, drop_path: float, blocks: int = BLOCKS_PER_LEVEL
+) -> nn.Sequential:
     rows, columns = (-(-length // (TOKEN_SIZE * 2**level)) for length in size)
     return nn.Sequential(
         *(
@@ -48,20 +50,30 @@ def _level(level: int, width: int, size: Sequence[int], window: int, drop_path: 
                 dynamic_mask=True,
                 drop_path=drop_path * level / (len(HEADS) - 1),
             )
-            for block in range(BLOCKS_PER_LEVEL)
+            for block in range(blocks)
         )
     )
 
 
 class SwinEncoder(nn.Module):
-    def __init__(self, channels: int, width: int, size: Sequence[int], window: int, drop_path: float) -> None:
+    def __init__(
+        self,
+        channels: int,
+        width: int,
+        size: Sequence[int],
+        window: int,
+        drop_path: float,
+        depths: Sequence[int] = (BLOCKS_PER_LEVEL,) * len(HEADS),
+    ) -> None:
         super().__init__()
         levels = range(len(HEADS))
         self.embed = PatchEmbed(None, TOKEN_SIZE, channels, width, nn.LayerNorm, output_fmt="NHWC")
         self.merges = nn.ModuleList(
             PatchMerging(width * 2 ** (level - 1)) if level else nn.Identity() for level in levels
         )
-        self.levels = nn.ModuleList(_level(level, width, size, window, drop_path) for level in levels)
+        self.levels = nn.ModuleList(
+            _level(level, width, size, window, drop_path, depths[level]) for level in levels
+        )
         self.norm = nn.LayerNorm(width * 2 ** levels[-1])
 
     def forward(self, slices: torch.Tensor) -> list[torch.Tensor]:
@@ -113,8 +125,13 @@ class SwinUNet(nn.Module):
         deep_supervision: bool = False,
     ) -> None:
         super().__init__()
-        self.encoder = SwinEncoder(input_channels, width, size, window, drop_path)
-        self.decoder = SwinDecoder(num_classes, width, size, window, drop_path)
+        self.encoder, self.decoder = self.parts(input_channels, num_classes, width, size, window, drop_path)
+
+    def parts(
+        self, channels: int, classes: int, width: int, size: Sequence[int], window: int, drop_path: float
+    ) -> tuple[SwinEncoder, nn.Module]:
+        sizes = (width, size, window, drop_path)
+        return SwinEncoder(channels, *sizes), SwinDecoder(classes, *sizes)
 
     def forward(self, slices: torch.Tensor) -> torch.Tensor:
         rows, columns = slices.shape[-2:]

@@ -103,10 +103,17 @@ def choose(
     structures = list(scores[ISOTROPIC, False])
     bases = [source for source in (ISOTROPIC, REFINER, TEACHER) if (source, False) in scores]
     means = {source: mean_of_defined([dice(source, name) for name in structures]) for source in bases}
-    base = max(bases, key=means.__getitem__)
+
+    def leads(source: str) -> bool:
+        """On a few patients, one small structure that was missed would else decide for all."""
+        gains = [dice(source, name) - dice(ISOTROPIC, name) for name in structures]
+        return sum(gain > 0 for gain in gains) >= sum(gain < 0 for gain in gains)
+
+    base = max(filter(leads, bases), key=means.__getitem__)
     notes = [
         f"The {role(source)} stays out: its mean Dice is {100 * means[source]:.1f}, "
-        f"against {100 * means[base]:.1f} for the {role(base)}."
+        f"against {100 * means[base]:.1f} for the {role(base)}"
+        + ("." if means[source] <= means[base] else ", but it loses on most structures.")
         for source in bases
         if source != base
     ]

@@ -43,6 +43,7 @@ class Sizes:
 
 SIZES = {
     "swin": Sizes(32, 32, 3, 96, has_imagenet=True),
+    "swin_light": Sizes(32, 32, 3, 96, has_imagenet=True),
     "transunet": Sizes(16, 32, 3, 96, has_imagenet=True),
     "utnet": Sizes(16, 32, 4, 32),
     "swin3d": Sizes(32, 32, 3, 96),
@@ -100,7 +101,7 @@ class ConfigurationPlanner(ExperimentPlanner):
         sizes, edges = SIZES[network], [_round_up(edge, SIZES[network].edge_multiple) for edge in patch]
         edges[int(np.argmax(patch))] = max(*edges, sizes.longest_edge)
         settings: dict[str, Any] = {"size": edges, "width": _round_up(width, sizes.width_multiple)}
-        if network == "swin":
+        if network in ("swin", "swin_light"):
             # A window that does not divide the slice would spend attention on padding.
             settings["window"] = window or 7 + any(edge % (7 * sizes.edge_multiple) for edge in edges)
         # Normalisation and resampling are as for any other configuration.

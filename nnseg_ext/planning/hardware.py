@@ -12,10 +12,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from nnseg_ext.errors import enough_memory
 from nnseg_ext.networks.build import build_network
 from nnseg_ext.networks.devices import low_precision, mixed_precision
+from nnseg_ext.networks.muon import Muon, is_kernel
 from nnseg_ext.networks.speed import for_training
 
 # Cropping, augmentation and the loss, which the trial leaves out.
-STEP_OVERHEAD = 1.15
+STEP_OVERHEAD = 1.25
 # A CPU is slow to try a step past this, so its time is worked out from a matrix product's.
 MAX_CPU_TRIAL_FLOPS = 5e11
 CONVOLUTION_EFFICIENCY = 0.6
@@ -79,7 +80,14 @@ class LocalHardware:
     def _try(self, configuration: dict[str, Any], shape: tuple[int, ...], classes: int, plain: bool) -> Speed:
         network = build_network(configuration, shape[1], classes)
         network = network.to(self.device) if plain else for_training(network, self.device)
-        optimizer = torch.optim.AdamW(network.parameters(), fused=True)
+        groups = [
+            {
+                "params": [each for each in network.parameters() if is_kernel(each) == kind],
+                "orthogonal": kind and not plain,
+            }
+            for kind in (False, True)
+        ]
+        optimizer = Muon(groups, fused=True)
         patches = torch.randn(shape, device=self.device)
 
         def step() -> torch.Tensor:

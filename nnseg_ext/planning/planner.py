@@ -287,6 +287,9 @@ class Planner:
         if isinstance(given, TeacherSettings | StudentSettings):
             network = given.network
             weights = given.weights if network in SIZES and SIZES[network].has_imagenet else weights
+        if name == TEACHER and not given.optimizer:
+            # nnU-Net's SGD makes Swin networks diverge.
+            given = given.model_copy(update={"optimizer": "muon" if network == "swin_light" else "adamw"})
         recipe = make_recipe(
             given,
             seconds,

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from nnseg_ext.planning.plans import Recipe
-from nnseg_ext.planning.settings import StageSettings, Training
+from nnseg_ext.planning.settings import Optimizer, StageSettings, Training
 
-# nnU-Net's SGD and mirroring pay off over long runs. In short ones AdamW without mirroring learns far more.
+# nnU-Net's SGD and mirroring pay off over long runs. In short ones Muon without mirroring learns far more.
 LONG_RUN_STEPS = 25_000
 MIN_EPOCHS = 10
 # Slices turned upside down are as costly to learn as mirrored ones.
@@ -23,6 +23,8 @@ ADAM_RATES: dict[Start, tuple[float, float]] = {
     "imagenet": (1.5e-4, 1e-4),
     "generalist": (5e-4, 1e-4),
 }
+# The networks that get Muon bear twice Adam's rate in a short run.
+MUON_RATES = ADAM_RATES | {"random": (1e-2, 1e-3), "imagenet": (3e-4, 1e-4)}
 # Adam moves a weight by about its rate each step. At the body's rate, a new head would need thousands of
 # steps before a small organ's logit could pass the background's.
 NEW_HEAD_RATE = 1.5e-2
@@ -49,8 +51,10 @@ def make_recipe(
         per_epoch = steps // epochs
 
     is_long = epochs * per_epoch >= LONG_RUN_STEPS
-    optimizer = given.optimizer or (parent.optimizer if parent else "sgd" if is_long else "adamw")
-    rate = given.learning_rate or (SGD_RATES[start] if optimizer == "sgd" else ADAM_RATES[start][is_long])
+    usual: Optimizer = "sgd" if is_long else "muon" if start == "random" else "adamw"
+    optimizer = given.optimizer or (parent.optimizer if parent else usual)
+    rates = (MUON_RATES if optimizer == "muon" else ADAM_RATES)[start]
+    rate = given.learning_rate or (SGD_RATES[start] if optimizer == "sgd" else rates[is_long])
     hurried = new_head and optimizer != "sgd" and not is_long and given.learning_rate is None
     mirror = given.mirror if given.mirror is not None else bool(parent.mirror_axes) if parent else is_long
     return Recipe(

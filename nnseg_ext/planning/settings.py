@@ -29,7 +29,7 @@ Edge = Annotated[int, Field(ge=8, le=1024)]
 # nnU-Net's planner starts from a cube of this edge, and only shrinks it.
 UNetEdge = Annotated[int, Field(ge=8, le=256)]
 Spacing = Annotated[float, Field(ge=0.05, le=50)]
-Optimizer = Literal["sgd", "adam", "adamw"]
+Optimizer = Literal["sgd", "adam", "adamw", "muon"]
 MethodName = Literal[
     "teacher_student",
     "supervised",
@@ -58,6 +58,7 @@ class Training(Strict):
     patience: PositiveInt | None = None
     ce_weight: Fraction = 0.3
     pseudo_weight: Annotated[float, Field(ge=0)] = 1.0
+    pseudo_ce_weight: Fraction = 0.3
     consistency_weight: Annotated[float, Field(ge=0)] = 0.1
     handover: Fraction = 0
     foreground_share: Fraction = 0.67
@@ -97,7 +98,7 @@ class Pretrained(Strict):
 
 
 class TeacherSettings(NetworkSettings, Pretrained):
-    network: Literal["swin", "transunet", "utnet"] = "swin"
+    network: Literal["swin_light", "swin", "transunet", "utnet"] = "swin_light"
     patch: tuple[Edge, Edge] | None = None
     spacing: Spacing | None = None
 

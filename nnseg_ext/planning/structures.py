@@ -73,6 +73,7 @@ def judge(label: int, cases: Sequence[dict[int, Shape]]) -> Verdict:
     centres = np.array([shape.centre for shape in shapes])
     offsets = [centres, *(centres - [case[other].centre for case in present] for other in landmarks)]
     spread = min(np.sqrt(offset.var(axis=0).sum()) for offset in offsets)
-    if spread > STABLE_SPREAD * np.median([np.linalg.norm(shape.extent[1:]) for shape in shapes]):
+    # Sparse labels often show just a tip of a small structure, so the larger views tell its size.
+    if spread > STABLE_SPREAD * np.percentile([np.linalg.norm(shape.extent[1:]) for shape in shapes], 90):
         return Verdict(False, f"in no stable place: its centre varies by {spread:.0f} mm")
     return Verdict(True, "one piece in a stable place")

@@ -79,7 +79,7 @@ def vary_intensities(image: torch.Tensor, random: np.random.Generator) -> torch.
             generator = torch.Generator(channel.device).manual_seed(int(random.integers(2**63)))
             channel = channel + torch.empty_like(channel).normal_(0, deviation, generator=generator)
         if blurred and random.random() < 0.5:
-            channel = _blur(channel, random.uniform(0.5, 1, channel.ndim))
+            channel = blur(channel, random.uniform(0.5, 1, channel.ndim))
         if brighter:
             channel = channel * _around_one(random, 0.75, 1.25)
         if contrasted:
@@ -111,7 +111,7 @@ def _around_one(random: np.random.Generator, low: float, high: float) -> float:
     return random.uniform(low, 1) if random.random() < 0.5 else random.uniform(1, high)
 
 
-def _blur(channel: torch.Tensor, sigmas: np.ndarray) -> torch.Tensor:
+def blur(channel: torch.Tensor, sigmas: np.ndarray) -> torch.Tensor:
     for axis, sigma in enumerate(sigmas):
         positions = torch.arange(channel.shape[axis], device=channel.device)
         weights = (-((positions[:, None] - positions) ** 2) / (2 * float(sigma) ** 2)).softmax(dim=0)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from nnseg_ext.training.augment import enlarge, to_device, turning
+from nnseg_ext.training.augment import blur, enlarge, to_device, turning
 
 ODDS = 0.8
 # Standard deviations: degrees, and shares of half a patch.
@@ -12,6 +12,11 @@ ROTATION, BEND, BEND_KNOTS = 10, 0.06, 5
 SCALE, STRETCH = 0.2, 0.15
 # Standard deviations of the gain's logarithm: over the whole patch, and from place to place.
 GAIN, SHADING, SHADING_KNOTS = 0.1, 0.15, 4
+# In deviations of the normalised image: how far the curve reaches, and how far it and a structure move.
+CURVE_REACH, CURVE_SHIFT = 4, 0.4
+STRUCTURE_ODDS, STRUCTURE_SHIFT = 0.5, 0.6
+# In voxels, for slices and for volumes. A sharp edge would give the outline away.
+STRUCTURE_BLUR = {2: 1.5, 3: 0.7}
 SHORT_ODDS, SHORTEST = 0.1, 0.25
 
 
@@ -33,6 +38,30 @@ def shade(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
     )
     darkest = image.amin(dim=tuple(range(1, image.ndim)), keepdim=True)
     return darkest + (image - darkest) * enlarge(to_device(np.exp(knots), image.device), image.shape[1:])
+
+
+def bend_intensities(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
+    """A random curve from old values to new ones, as tissues differ between scanners and contrast phases."""
+    if random.random() > ODDS:
+        return image
+    shifts = to_device(random.normal(0, CURVE_SHIFT, (len(image), 2 * CURVE_REACH + 2)), image.device)
+    place = image.flatten(1).clamp(-CURVE_REACH, CURVE_REACH) + CURVE_REACH
+    below = place.long()
+    return image + torch.lerp(shifts.gather(1, below), shifts.gather(1, below + 1), place.frac()).view(
+        image.shape
+    )
+
+
+def shift_structures(
+    image: torch.Tensor, labels: torch.Tensor, ignore: int, random: np.random.Generator
+) -> torch.Tensor:
+    """Brighten or darken each structure by itself, as its filling or its uptake of contrast would."""
+    if random.random() > STRUCTURE_ODDS:
+        return image
+    shifts = random.normal(0, STRUCTURE_SHIFT, (len(image), ignore + 1))
+    shifts[:, [0, ignore]] = 0
+    sigmas, classes = np.full(labels.ndim, STRUCTURE_BLUR[labels.ndim]), labels.long()
+    return image + torch.stack([blur(each[classes], sigmas) for each in to_device(shifts, image.device)])
 
 
 def shorten(

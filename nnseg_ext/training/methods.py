@@ -68,16 +68,20 @@ class Ramped(Method):
 
 @dataclass
 class PseudoLabelled(Ramped):
-    """The supervised loss on labels, plus Dice alone on pseudo-labels (An et al., equation 6)."""
+    """The supervised loss on labels, plus one on pseudo-labels (An et al., equation 6)."""
 
     pseudo_weight: float
     handover: float
-    """How far that Dice gives way to entropy minimisation by the end, as a student outgrows its teacher."""
+    """How far that loss gives way to entropy minimisation by the end, as a student outgrows its teacher."""
+    pseudo_ce_weight: float = 0
+    """The paper's is 0. But Dice alone has no gradient against a structure that the batch does not show."""
 
     def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
         true, pseudo = batch.split(hide_in_background(forward(batch.images), batch.undrawn))
         supervised = segmentation_loss(true, batch.labels[: batch.labelled], self.ce_weight)
-        taught = self.pseudo_weight * segmentation_loss(pseudo, batch.labels[batch.labelled :], 0)
+        taught = self.pseudo_weight * segmentation_loss(
+            pseudo, batch.labels[batch.labelled :], self.pseudo_ce_weight
+        )
         if not self.handover:
             return supervised + taught
         own = self.handover * self.weight(batch) * mean_entropy(pseudo[0])

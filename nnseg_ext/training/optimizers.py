@@ -1,36 +1,52 @@
-"""The optimiser and the learning rate that a recipe names."""
+"""The optimiser and the learning rates that a recipe names."""
+
+from collections import defaultdict
 
 import torch
 from torch import nn
 
 from nnseg_ext.networks.build import heads
+from nnseg_ext.networks.muon import Muon, is_kernel
 from nnseg_ext.planning.plans import Recipe
 
 POLY_EXPONENT = 0.9
-SGD_DECAY, ADAMW_DECAY = 3e-5, 1e-2
+SGD_DECAY, ADAMW_DECAY, MUON_DECAY = 3e-5, 1e-2, 5e-2
 
 
 def make_optimizer(networks: list[nn.Module], recipe: Recipe) -> torch.optim.Optimizer:
-    """Two groups of weights: the bodies', and those of the layers that give logits."""
-    in_heads = {
-        id(weight) for network in networks for layer in heads(network) for weight in layer.parameters()
-    }
-    weights = [weight for network in networks for weight in network.parameters() if weight.requires_grad]
-    body, head = (
-        [weight for weight in weights if (id(weight) in in_heads) == wanted] for wanted in (False, True)
-    )
-    groups = [{"params": body}, {"params": head}]
+    members = defaultdict(list)
+    for network in networks:
+        rates = _peak_rates(network, recipe)
+        in_heads = {weight for layer in heads(network) for weight in layer.parameters()}
+        for weight in network.parameters():
+            if weight.requires_grad:
+                orthogonal = recipe.optimizer == "muon" and is_kernel(weight) and weight not in in_heads
+                rate = recipe.head_learning_rate if weight in in_heads else rates[weight]
+                members[rate, orthogonal].append(weight)
+    groups = [
+        {"params": weights, "peak": rate}
+        | ({"orthogonal": True, "weight_decay": MUON_DECAY} if orthogonal else {})
+        for (rate, orthogonal), weights in members.items()
+    ]
     if recipe.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=0.99, nesterov=True, weight_decay=SGD_DECAY, fused=True)
-    return torch.optim.AdamW(
-        groups, weight_decay=ADAMW_DECAY if recipe.optimizer == "adamw" else 0, fused=True
-    )
+    kind = Muon if recipe.optimizer == "muon" else torch.optim.AdamW
+    return kind(groups, weight_decay=0 if recipe.optimizer == "adam" else ADAMW_DECAY, fused=True)
+
+
+def _peak_rates(network: nn.Module, recipe: Recipe) -> dict[nn.Parameter, float]:
+    """Layers that ImageNet never trained learn at the geometric mean of the body's rate and the head's."""
+    rates = dict.fromkeys(network.parameters(), recipe.learning_rate)
+    for part in network.modules():
+        if getattr(part, "starts_untrained", False):
+            rates |= dict.fromkeys(
+                part.parameters(), (recipe.learning_rate * recipe.head_learning_rate) ** 0.5
+            )
+    return rates
 
 
 def set_learning_rates(optimizer: torch.optim.Optimizer, recipe: Recipe, step: int) -> None:
     warmed = min((step + 1) / max(recipe.warmup * recipe.steps, 1), 1)
     decayed = (1 - step / recipe.steps) ** POLY_EXPONENT if recipe.schedule == "poly" else 1
-    for group, peak in zip(
-        optimizer.param_groups, (recipe.learning_rate, recipe.head_learning_rate), strict=True
-    ):
-        group["lr"] = peak * warmed * decayed
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak"] * warmed * decayed

@@ -87,7 +87,8 @@ class Patches:
         if matrix is not None:
             image, labels = augment.warp(image, labels, matrix, self.patch, bend)
         if recipe.distort:
-            image = distort.shade(image, random)
+            image = distort.bend_intensities(distort.shade(image, random), random)
+            image = distort.shift_structures(image, labels, self.ignore, random)
         if recipe.augment:
             image = augment.vary_intensities(image, random)
         if recipe.distort and len(self.patch) == 3 and not self.halo:

@@ -68,10 +68,11 @@ class PseudoLabels:
         dataset = self.fold.dataset
         scan = read_scan(dataset.cases[case].images)
         labelling = self._teacher.label(scan, soft=True)
-        classes = labelling.classes
+        # True slices join a structure's pieces, and cut off what leaked past them.
+        classes = self._under_true_labels(labelling.classes, case)
         compact = [dataset.names.classes[name] for name in self.fold.plans.pipeline.largest_component]
         keep_largest_pieces(classes, compact)
-        found = classes > 0
+        found = (classes > 0) & (classes == labelling.classes)
         assert labelling.probability is not None
         voxels, certainty = (
             np.bincount(classes[found], weights, dataset.names.ignore)

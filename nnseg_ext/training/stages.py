@@ -52,7 +52,11 @@ class TaughtTrainer(StageTrainer):
             return super().make_method()
         recipe = self.recipe
         return PseudoLabelled(
-            recipe.ce_weight, recipe.consistency_weight, recipe.pseudo_weight, recipe.handover
+            recipe.ce_weight,
+            recipe.consistency_weight,
+            recipe.pseudo_weight,
+            recipe.handover,
+            recipe.pseudo_ce_weight,
         )
 
 

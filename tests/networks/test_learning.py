@@ -11,6 +11,7 @@ from nnseg_ext.inference.predict import predict
 
 FLAT = ["patch=32,32", "batch=4", "spacing=2"]
 NETWORKS = {
+    "teacher-swin_light": [*FLAT, "width=12"],
     "teacher-swin": [*FLAT, "width=12"],
     "teacher-transunet": [*FLAT, "width=6"],
     "teacher-utnet": [*FLAT, "width=4"],

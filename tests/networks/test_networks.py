@@ -9,6 +9,7 @@ from nnseg_ext.errors import InputError
 from nnseg_ext.networks import imagenet
 from nnseg_ext.networks.build import build_network
 from nnseg_ext.networks.speed import for_training
+from nnseg_ext.networks.swin_light import LightSwinUNet
 from nnseg_ext.networks.swin_unet import SwinUNet
 from nnseg_ext.networks.transunet import TransUNet
 from nnseg_ext.networks.unpadded_unet import UnpaddedUNet
@@ -23,8 +24,9 @@ def test_swin_unet_has_the_published_size():
 
 
 @pytest.mark.parametrize("size", [(97, 131), (5, 7), (64, 64)])
-def test_swin_unet_takes_any_slice(size):
-    assert SwinUNet(2, 3, (64, 64), width=6)(torch.randn(1, 2, *size)).shape == (1, 3, *size)
+@pytest.mark.parametrize("kind", [SwinUNet, LightSwinUNet])
+def test_swin_unet_takes_any_slice(kind, size):
+    assert kind(2, 3, (64, 64), width=6)(torch.randn(1, 2, *size)).shape == (1, 3, *size)
 
 
 def test_unpadded_unet_has_the_published_tile_and_size():
@@ -50,6 +52,7 @@ def test_encoder_computes_what_timm_computes_and_the_decoder_mirrors_it(swin_t):
     source, file = swin_t
     network = SwinUNet(3, 2).eval()
     imagenet.load_imagenet(network, str(file))
+    source = copy.deepcopy(source)
     for stage in source.layers:
         stage.blocks = stage.blocks[:2]
     picture = torch.randn(1, 3, 224, 224)
@@ -57,6 +60,15 @@ def test_encoder_computes_what_timm_computes_and_the_decoder_mirrors_it(swin_t):
         network.encoder(picture)[-1], source.forward_features(picture), atol=1e-4, rtol=1e-4
     )
     torch.testing.assert_close(network.decoder.levels.state_dict(), network.encoder.levels[:3].state_dict())
+
+
+def test_the_light_networks_encoder_is_all_of_swin_t(swin_t):
+    source, file = swin_t
+    network, picture = LightSwinUNet(3, 2).eval(), torch.randn(1, 3, 224, 224)
+    imagenet.load_imagenet(network, str(file))
+    torch.testing.assert_close(
+        network.encoder(picture)[-1], source.forward_features(picture), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_weights_fit_other_windows_and_channels(swin_t):

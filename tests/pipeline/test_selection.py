@@ -29,6 +29,13 @@ def test_a_student_that_loses_to_its_teacher_stays_out():
     assert (chosen.base, chosen.experts) == ("2d", ["spleen"])
 
 
+def test_one_missed_structure_does_not_put_the_teacher_in_the_students_place():
+    dice = {"2d": {"a": 0.7, "b": 0.7, "c": 0.7}, "3d_iso": {"a": 0.8, "b": 0.8, "c": 0}}
+    planned = PLANNED.model_copy(update={"experts": [], "largest_component": []})
+    chosen, notes = choose({(source, False): each for source, each in dice.items()}, planned)
+    assert chosen.base == "3d_iso" and "loses on most structures" in notes[0]
+
+
 def test_a_largest_piece_rule_that_harms_is_dropped():
     assert choose(scores((0, 0), (0.8, 0.8), (0, 0), cleaning=-0.1), PLANNED)[0].largest_component == [
         "liver"

@@ -174,7 +174,7 @@ def test_a_gpu_gets_nnunets_full_run_without_left_right_mirroring(decide, monkey
     assert student["spacing"] == [1, 1, 1] and np.prod(student["patch_size"]) > 0.8 * 128**3
     assert (recipe.mirror_axes, plans.recipe("2d").mirror_axes) == ((0, 1), (0,))
     assert plans.recipe("expert_liver").mirror_axes == (0, 1)
-    assert (plans.recipe("2d").optimizer, plans.recipe("2d").learning_rate) == ("adamw", 1e-4)
+    assert (plans.recipe("2d").optimizer, plans.recipe("2d").learning_rate) == ("muon", 1e-4)
     assert "bowel" not in plans.pipeline.experts + plans.pipeline.largest_component
     assert len(plans.pipeline.experts) == 8
 
@@ -192,7 +192,7 @@ def test_a_cpu_gets_an_hour_and_a_budget_sizes_the_run(decide):
         assert 0.85 * seconds < plans.pipeline.expected_seconds <= seconds
     spacings = [plans.configuration("3d_iso")["spacing"][0] for plans in (short, hour, day)]
     assert spacings[0] > spacings[1] > spacings[2]
-    assert (hour.recipe("3d_iso").optimizer, hour.recipe("3d_iso").mirror_axes) == ("adamw", ())
+    assert (hour.recipe("3d_iso").optimizer, hour.recipe("3d_iso").mirror_axes) == ("muon", ())
     assert not hour.pipeline.validates
     assert any("too few" in decision.reason for decision in hour.pipeline.decisions)
 

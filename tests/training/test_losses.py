@@ -55,6 +55,16 @@ def test_pseudo_labels_hand_over_to_entropy_minimisation(progress, taught, own):
     torch.testing.assert_close(loss, supervised_loss(logits[:2], labels[:2]) + unsupervised)
 
 
+def test_cross_entropy_on_pseudo_labels_pushes_back_a_structure_that_they_lack():
+    def push(pseudo_ce_weight):
+        logits, labels = torch.zeros(2, CLASSES, 8, 8, requires_grad=True), torch.zeros(2, 8, 8)
+        method = PseudoLabelled(0.3, 0.1, 1, 0, pseudo_ce_weight)
+        method.loss(lambda images: images, Batch(logits, labels, 1)).backward()
+        return logits.grad[1, 1].sum()
+
+    assert push(0) < 1e-6 and push(0.3) > 0.05
+
+
 def test_loss_with_ignored_voxels_is_nnunets():
     logits, labels = example(with_ignored=True)
     dice = {"batch_dice": True, "smooth": 1e-5, "do_bg": False, "ddp": False}

@@ -7,7 +7,7 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from scipy import ndimage, stats
 from support import CPU
 
-from nnseg_ext.training import augment, pool
+from nnseg_ext.training import augment, distort, pool
 from nnseg_ext.training.patches import Focus, Patches
 from nnseg_ext.training.pool import Pool
 
@@ -49,6 +49,20 @@ def test_an_expert_gets_two_classes_around_its_organ(tiny):
     labels = replace(plain, focus=Focus(label, lambda case: None)).batch(0).labels
     assert labels.unique().tolist() == [0, 1]
     assert (labels == 1).flatten(1).any(dim=1).all()
+
+
+def test_the_intensity_curve_is_one_continuous_function_of_the_value():
+    ramp = torch.linspace(-6, 6, 1200).expand(2, 3, -1)
+    bent = distort.bend_intensities(ramp, np.random.default_rng(0))
+    assert torch.equal(bent[:, 0], bent[:, 2]) and not torch.equal(bent[0], bent[1])
+    assert bent.diff().abs().max() < 0.05 < (bent - ramp).abs().max()
+
+
+def test_only_annotated_structures_are_shifted_each_by_its_own_amount():
+    labels = torch.arange(4, dtype=torch.uint8).repeat_interleave(20).expand(4, -1)
+    shifted = distort.shift_structures(torch.zeros(1, 4, 80), labels, 3, np.random.default_rng(2))
+    background, first, second, ignored = shifted[0, 0, 10::20].tolist()
+    assert background == ignored == 0 and len({0, first, second}) == 3
 
 
 @pytest.mark.parametrize("dimensions", [2, 3])
