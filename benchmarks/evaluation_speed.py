@@ -2,8 +2,9 @@
 
     python benchmarks/evaluation_speed.py LABELS PREDICTIONS NAMES
 
-"noisy" is the first prediction with one voxel in a thousand given a random class; "ragged" has the voxels
-around every outline shuffled. Each tool runs in this process, on label maps already in memory.
+"noisy" is the smallest prediction with one voxel in a thousand given a random class; "ragged" has the voxels
+around every outline shuffled. Each tool runs in this process, on label maps already in memory. MONAI
+takes minutes on those two, and is left out there.
 """
 
 import time
@@ -76,25 +77,25 @@ def spoiled(guess: np.ndarray, classes: int) -> dict[str, np.ndarray]:
     return {"noisy": noisy, "ragged": ragged}
 
 
-def main(labels: Path, predictions: Path, names: Path, with_monai: bool = True) -> None:
-    structures = Names.read(names)
-    tools: dict[str, Tool] = {"nnseg": ours, "surface-distance": deepmind} | (
-        {"MONAI": monai} if with_monai else {}
-    )
-    print("input", *tools, "faster peer / nnseg", sep=" | ")
-    for index, (case, file) in enumerate(find_labels(labels).items()):
-        truth = structures.read_labels(file)
-        guess = structures.read_labels(find_labels(predictions)[case], on=truth.grid).voxels
-        for title, variant in (
-            {case: guess} | (spoiled(guess, structures.ignore) if index == 0 else {})
-        ).items():
-            seconds = []
-            for tool in tools.values():
-                started = time.perf_counter()
-                tool(truth, variant, structures)
-                seconds.append(time.perf_counter() - started)
-            ratio = min(seconds[1:]) / seconds[0]
-            print(title, *(f"{each:.2f} s" for each in seconds), f"{ratio:.1f}x", sep=" | ", flush=True)
+def main(labels: Path, predictions: Path, names: Path) -> None:
+    structures, predicted = Names.read(names), find_labels(predictions)
+
+    def compare(title: str, truth: Volume, guess: np.ndarray, *peers: Tool) -> None:
+        seconds = []
+        for tool in (ours, *peers):
+            started = time.perf_counter()
+            tool(truth, guess, structures)
+            seconds.append(time.perf_counter() - started)
+        ratio = min(seconds[1:]) / seconds[0]
+        print(title, f"{ratio:.1f}x", *(f"{each:.2f} s" for each in seconds), sep=" | ", flush=True)
+
+    print("input | faster peer / nnseg | nnseg | surface-distance | MONAI")
+    truths = {case: structures.read_labels(file) for case, file in find_labels(labels).items()}
+    for case, truth in sorted(truths.items(), key=lambda item: -item[1].voxels.size):
+        guess = structures.read_labels(predicted[case], on=truth.grid).voxels
+        compare(case, truth, guess, deepmind, monai)
+    for title, variant in spoiled(guess, structures.ignore).items():
+        compare(title, truth, variant, deepmind)
 
 
 if __name__ == "__main__":
