@@ -201,9 +201,14 @@ def _decode(each: _Slice) -> np.ndarray:
     options: dict[str, Any] = layout.pixel_options | {"pixel_vr": pixels.VR}
     stored, _ = pydicom.pixels.get_decoder(syntax).as_array(pixels.value, **options)
     if layout.slope == 1 and layout.intercept.is_integer():
-        return stored + np.int32(layout.intercept)
+        shift = int(layout.intercept)
+        # Sums that fit into 16 bits come out right even where their terms wrap around.
+        narrow = _fits_int16(np.array([int(stored.min()) + shift, int(stored.max()) + shift, shift]))
+        return np.add(stored, shift, dtype=np.int16 if narrow else np.int64, casting="unsafe")
     return stored * layout.slope + layout.intercept
 
 
 def _fits_int16(plane: np.ndarray) -> bool:
+    if plane.dtype == np.int16:
+        return True
     return plane.dtype.kind in "iu" and plane.min() >= -(2**15) and plane.max() < 2**15
