@@ -29,6 +29,8 @@ GROWTH = (0, 1, 3)
 # The logit of an organ outside its region, and the one below which its probability is given as 0.
 RULED_OUT = -20.0
 NEGLIGIBLE = -4.0
+# A speck has fewer voxels than this, and is also under this share of its organ's usual volume.
+SPECK_VOXELS, SPECK_SHARE = 3**3, 0.05
 # A scan is short below this share of the slices that a training patch usually shows.
 SHORT_SHARE = 0.7
 
@@ -125,7 +127,7 @@ class Segmenter:
     def claim(
         self, prepared: Prepared, label: int, organ_map: OrganMap, placement: Placement
     ) -> Claim | None:
-        """As an expert: look for the organ inside its atlas region. None if that is out of view."""
+        """As an expert: look for the organ inside its atlas region. None if it is not there."""
         frame = prepared.frame
         for multiple in GROWTH:
             region = organ_map.region(frame, placement, growth=multiple * organ_map.margin)
@@ -139,6 +141,8 @@ class Segmenter:
             )
             if not _touches_edge(odds > 0, allowed):
                 break
+        if (odds > 0).sum() < min(SPECK_VOXELS, SPECK_SHARE * organ_map.volume / frame.spacing.prod()):
+            return None
         # Most of a region is far from its organ, and need not be brought to the scan's finer grid.
         if (near := bounding_box(odds > NEGLIGIBLE, margin=1)) is None:
             return None

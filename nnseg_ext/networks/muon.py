@@ -55,4 +55,4 @@ class Muon(torch.optim.AdamW):
         ahead = gradient.lerp_(state["momentum"].lerp_(gradient, 1 - MOMENTUM), MOMENTUM).movedim(1, -1)
         direction = orthogonalised(ahead.flatten(1))
         length = rate * STEP_SIZE * max(direction.shape) ** 0.5
-        weight.mul_(1 - rate * decay).sub_(direction.reshape(ahead.shape).movedim(-1, 1), alpha=length)
+        weight.mul_(1 - rate * decay).sub_(length * direction.reshape(ahead.shape).movedim(-1, 1))

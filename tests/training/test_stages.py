@@ -111,11 +111,8 @@ def test_memory_that_runs_out_names_the_cure(copy):
 
 def test_pretrained_weights_are_not_replaced_by_the_stages_own_start(copy):
     trainer = make_trainer(copy, "3d_iso", "nnUNetTrainerGeneralist")
+    trainer.recipe = trainer.recipe.model_copy(update={"learning_rate": 0, "head_learning_rate": 0})
     maybe_load_checkpoint(trainer, False, False, str(copy.checkpoint("3d_iso")))
-    trainer.recipe, trainer.quiet = (
-        trainer.recipe.model_copy(update={"learning_rate": 0, "head_learning_rate": 0}),
-        True,
-    )
     trainer.start_weights = lambda network: pytest.fail("the weights were started again")
     trainer.run_training()
     key = "encoder.stages.0.0.convs.0.conv.weight"
