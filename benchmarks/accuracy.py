@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -55,13 +56,14 @@ def main(
     budget: str = "60m",
     test_set: str | None = None,
     baseline: bool = typer.Option(False, help="Give the whole budget to one U-Net on the labels alone."),
+    settings: Annotated[list[str] | None, typer.Option("--set", help="As for `nnseg run`.")] = None,
 ) -> None:
     cases = json.loads((data / "splits.json").read_text())[split]
     training, testing = data / cases["data"], data / (test_set or cases["data"])
     names = ["--names", training / "labels.json"]
     images, labels = (link(training / kind, cases["labeled"], out / kind) for kind in ("images", "labels"))
     options = [*names, "--budget", budget, "--out", out / "model"]
-    options += [f"--set={each}" for each in (BASELINE if baseline else ())]
+    options += [f"--set={each}" for each in (*(BASELINE if baseline else ()), *(settings or ()))]
     if every := cases.get("keep_every_nth_axial_slice"):
         labels = thin(labels, cases["first_kept_slice"], every, out / "sparse")
         options.append("--sparse")

@@ -92,6 +92,7 @@ def resample_labels(classes: np.ndarray, shape: Sequence[int]) -> np.ndarray:
         return classes.copy()
     matrices = Interpolation().matrices(classes.shape, shape)
     result, best, drawn = np.zeros(shape, np.uint8), np.zeros(shape, np.float32), np.zeros(shape, np.float32)
+    targets = []
     for label, box in class_boxes(classes).items():
         target = tuple(_span(matrix[:, side].any(dim=1)) for matrix, side in zip(matrices, box, strict=True))
         if any(side.start == side.stop for side in target):
@@ -101,8 +102,10 @@ def resample_labels(classes: np.ndarray, shape: Sequence[int]) -> np.ndarray:
         np.copyto(result[target], label, where=share > best[target] + TIE)
         np.maximum(best[target], share, out=best[target])
         drawn[target] += share
-    drawn += best
-    result[drawn <= 1 + TIE] = 0  # The background's share is 1 minus the sum of the others.
+        targets.append(target)
+    for target in targets:
+        # The background's share is 1 minus the sum of the others.
+        result[target] *= drawn[target] + best[target] > 1 + TIE
     return result
 
 
