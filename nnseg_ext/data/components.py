@@ -24,10 +24,17 @@ def class_boxes(classes: np.ndarray) -> dict[int, Box]:
     }
 
 
-def keep_largest_pieces(classes: np.ndarray, labels: Iterable[int]) -> None:
-    """Turn all but the largest piece of each listed class into background, in place."""
+def keep_largest_pieces(classes: np.ndarray, labels: Iterable[int], drawn: np.ndarray | None = None) -> None:
+    """Turn all but the largest piece of each listed class into background, in place.
+
+    Where the label map `drawn` shows a class, the pieces that hold those voxels stay instead.
+    """
     listed = set(labels)
     for label, box in class_boxes(classes).items() if listed else ():
         if label in listed:
             mask = classes[box] == label
-            classes[box][mask & ~largest_piece(mask)] = 0
+            if drawn is not None and (seeds := mask & (drawn[box] == label)).any():
+                kept = ndimage.binary_propagation(seeds, np.ones((3,) * mask.ndim), mask)
+            else:
+                kept = largest_piece(mask)
+            classes[box][mask & ~kept] = 0

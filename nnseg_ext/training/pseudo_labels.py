@@ -68,10 +68,11 @@ class PseudoLabels:
         dataset = self.fold.dataset
         scan = read_scan(dataset.cases[case].images)
         labelling = self._teacher.label(scan, soft=True)
-        # True slices join a structure's pieces, and cut off what leaked past them.
-        classes = self._under_true_labels(labelling.classes, case)
+        drawn = self._true_labels(case)
+        # True slices join a structure's pieces, cut off what leaked past them, and tell which piece is real.
+        classes = self._under(drawn, labelling.classes, case)
         compact = [dataset.names.classes[name] for name in self.fold.plans.pipeline.largest_component]
-        keep_largest_pieces(classes, compact)
+        keep_largest_pieces(classes, compact, drawn)
         found = (classes > 0) & (classes == labelling.classes)
         assert labelling.probability is not None
         voxels, certainty = (
@@ -82,7 +83,7 @@ class PseudoLabels:
             name: 1 - certainty[label] / max(voxels[label], 1)
             for name, label in dataset.names.classes.items()
         }
-        values = dataset.user_names.decode(self._under_true_labels(classes, case))
+        values = dataset.user_names.decode(self._under(drawn, classes, case))
         self.files.write(
             case, values, scan.grid, {"source": source, "doubt": doubt, "seconds": time.monotonic() - started}
         )
@@ -92,13 +93,16 @@ class PseudoLabels:
         grid = read_scan(dataset.cases[case].images[:1]).grid if self.files.edit(case) else None
         classes = dataset.user_names.read_labels(self.files.file(case), on=grid).voxels
         # True labels win over an edited file too.
-        store.save_other_labels(case, self._under_true_labels(classes, case), stem)
+        store.save_other_labels(case, self._under(self._true_labels(case), classes, case), stem)
 
-    def _under_true_labels(self, classes: np.ndarray, case: str) -> np.ndarray:
+    def _true_labels(self, case: str) -> np.ndarray | None:
+        files = self.fold.dataset.cases[case]
+        return self.fold.dataset.read_labels(files).voxels if files.label else None
+
+    def _under(self, drawn: np.ndarray | None, classes: np.ndarray, case: str) -> np.ndarray:
         """Pseudo-labels fill unannotated voxels, and the background with structures that nobody drew."""
-        dataset = self.fold.dataset
-        if dataset.cases[case].label is None:
+        if drawn is None:
             return classes
-        labels = dataset.read_labels(dataset.cases[case]).voxels
-        undrawn = (labels == 0) & np.isin(classes, dataset.not_annotated(case))
-        return np.where((labels == dataset.names.ignore) | undrawn, classes, labels)
+        dataset = self.fold.dataset
+        undrawn = (drawn == 0) & np.isin(classes, dataset.not_annotated(case))
+        return np.where((drawn == dataset.names.ignore) | undrawn, classes, drawn)

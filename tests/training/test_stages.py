@@ -1,16 +1,19 @@
 import inspect
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from nnunetv2.run.run_training import maybe_load_checkpoint
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from scipy import ndimage
 from support import CPU, DATASET, TINY, make_trainer, planned, save, stored
 
 from nnseg_ext.data.volumes import read_label_values, write_volume
 from nnseg_ext.errors import InputError
 from nnseg_ext.inference.checkpoints import FINAL, read_checkpoint
+from nnseg_ext.inference.labelling import Labelling
 from nnseg_ext.networks.build import build_network
 from nnseg_ext.training import trainer as loop
 from nnseg_ext.training.planned import PlannedTrainer
@@ -160,6 +163,20 @@ def test_pseudo_labels_complete_true_labels_on_the_scans_grid(tiny, cohort):
         if truth:
             known = truth.voxels != tiny.dataset.names.ignore
             assert np.array_equal(pseudo[known], truth.voxels[known]) and truth.voxels[known].any()
+
+
+def test_true_slices_tell_the_real_piece_from_a_larger_false_one(copy):
+    labels, case, names = PseudoLabels(copy, CPU), copy.split.sparse[0], copy.dataset.names
+    truth, kidney = copy.dataset.read_labels(copy.dataset.cases[case]).voxels, names.classes["kidney_left"]
+    unannotated = truth == names.ignore
+    real = ndimage.binary_dilation(truth == kidney) & unannotated
+    false = ~ndimage.binary_dilation(truth == kidney, iterations=5) & unannotated
+    guess = Labelling((real | false) * np.uint8(kidney), np.ones(truth.shape, np.float32))
+    labels._teacher = SimpleNamespace(label=lambda scan, soft: guess)
+    labels.files.file(case).unlink()
+    labels.prepare([case], [])
+    found = copy.dataset.user_names.read_labels(labels.files.file(case)).voxels == kidney
+    assert real.any() and np.array_equal(found, real | (truth == kidney))
 
 
 def test_an_edited_pseudo_label_is_used_and_outlives_a_new_teacher(copy):
