@@ -1,6 +1,5 @@
 """How fast a network trains and predicts on the device, by trying it."""
 
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -106,10 +105,10 @@ class LocalHardware:
 
 
 def _seconds(work: Callable[[], torch.Tensor]) -> float:
-    """The median of a few runs, after one that pays for choosing kernels."""
+    """The fastest of a few runs, as the first two or three pay for choosing kernels and mapping memory."""
     times: list[float] = []
-    while len(times) < 2 or (sum(times[1:]) < TRIAL_SECONDS and len(times) < 10):
+    while len(times) < 4 or (sum(times[1:]) < TRIAL_SECONDS and len(times) < 10):
         start = time.perf_counter()
         work().sum().item()  # Waits for the device.
         times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+    return min(times)
