@@ -1,0 +1,28 @@
+"""Write sparsely labelled phantoms as DATA for `accuracy.py`, with the split `phantoms-sparse`.
+
+python benchmarks/phantom_split.py DATA
+"""
+
+from pathlib import Path
+
+import typer
+
+from nnseg_ext.data.files import write_json
+from nnseg_ext.data.phantoms import write_cohort
+
+TRAINING, TEST = 4, 8
+
+
+def main(data: Path) -> None:
+    cohort = write_cohort(data / "phantoms", full=TRAINING + TEST, sparse=0, unlabelled=0, test=0)
+    cohort.names.rename(cohort.names.with_name("labels.json"))
+    cases = sorted(file.name.removesuffix(".nii.gz") for file in (data / "phantoms" / "images").iterdir())
+    split = {"data": "phantoms", "labeled": cases[:TRAINING], "test": cases[TRAINING:]}
+    write_json(
+        data / "splits.json",
+        {"phantoms-sparse": split | {"keep_every_nth_axial_slice": 10, "first_kept_slice": 3}},
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)
