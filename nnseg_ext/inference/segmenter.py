@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from nnseg_ext.atlas.atlas import OrganMap, Placement, Region
+from nnseg_ext.atlas.atlas import PLAUSIBLE_VOLUME, OrganMap, Placement, Region
 from nnseg_ext.data.components import largest_piece
 from nnseg_ext.data.grid import Box, bounding_box, grown, inside, relative, whole
 from nnseg_ext.data.volumes import Volume
@@ -29,8 +29,8 @@ GROWTH = (0, 1, 3)
 # The logit of an organ outside its region, and the one below which its probability is given as 0.
 RULED_OUT = -20.0
 NEGLIGIBLE = -4.0
-# A speck has fewer voxels than this, and is also under this share of its organ's usual volume.
-SPECK_VOXELS, SPECK_SHARE = 3**3, 0.05
+# A speck has fewer voxels than this, and is also too small for the atlas to take it for its organ.
+SPECK_VOXELS, SPECK_SHARE = 3**3, PLAUSIBLE_VOLUME[0]
 # A scan is short below this share of the slices that a training patch usually shows.
 SHORT_SHARE = 0.7
 

@@ -112,9 +112,9 @@ def test_an_unannotated_liver_gets_no_loss_and_no_vote_but_a_pseudo_label(partia
     assert undrawn("phantom00", focus=Focus(liver, lambda case: None)).tolist() == [[False, True]]
 
     truth = fold.dataset.read_labels(fold.dataset.cases["phantom00"]).voxels
-    complete = PseudoLabels(fold, CPU)._under_true_labels
-    assert np.array_equal(complete(np.full_like(truth, liver), "phantom00"), np.where(truth, truth, liver))
-    assert np.array_equal(complete(np.full_like(truth, 1), "phantom00"), truth)
+    under = PseudoLabels(fold, CPU)._under
+    for guess, expected in ((liver, np.where(truth, truth, liver)), (1, truth)):
+        assert np.array_equal(under(truth, np.full_like(truth, guess), "phantom00"), expected)
 
 
 def test_an_unannotated_liver_gets_no_score_and_a_removed_kidney_is_a_true_negative(partial, tmp_path):
