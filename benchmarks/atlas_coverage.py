@@ -28,11 +28,12 @@ def main(model: Path, labels: Path, names: Path, images: Path | None = None) -> 
         raise typer.BadParameter(f"{model} has no atlas.")
     atlas, given, shares = experts.atlas, Names.read(names), defaultdict(list)
     as_known = np.array([0, *(known.classes.get(name, 0) for name in given.classes)], np.uint8)
+    scans = image_files(images) if images else {}
     for case, file in image_files(labels).items():
         truth = given.read_labels(file)
         classes, frame = as_known[truth.voxels], Frame.of(truth.grid)
         if images:
-            placements = experts.locate(read_scan([image_files(images)[case]])).placements
+            placements = experts.locate(read_scan([scans[case]])).placements
         else:
             placements = atlas.place(find_organs(classes, frame, list(atlas.maps)))
         for label, share in atlas.coverage(placements, frame, classes).items():

@@ -9,6 +9,7 @@ import typer
 
 from nnseg_ext.data.files import write_json
 from nnseg_ext.data.phantoms import write_cohort
+from nnseg_ext.data.volumes import image_files
 
 TRAINING, TEST = 4, 8
 
@@ -16,7 +17,7 @@ TRAINING, TEST = 4, 8
 def main(data: Path) -> None:
     cohort = write_cohort(data / "phantoms", full=TRAINING + TEST, sparse=0, unlabelled=0, test=0)
     cohort.names.rename(cohort.names.with_name("labels.json"))
-    cases = sorted(file.name.removesuffix(".nii.gz") for file in (data / "phantoms" / "images").iterdir())
+    cases = sorted(image_files(data / "phantoms" / "images"))
     split = {"data": "phantoms", "labeled": cases[:TRAINING], "test": cases[TRAINING:]}
     write_json(
         data / "splits.json",

@@ -83,7 +83,7 @@ class PseudoLabels:
             name: 1 - certainty[label] / max(voxels[label], 1)
             for name, label in dataset.names.classes.items()
         }
-        values = dataset.user_names.decode(self._under(drawn, classes, case))
+        values = dataset.user_names.decode(classes)
         self.files.write(
             case, values, scan.grid, {"source": source, "doubt": doubt, "seconds": time.monotonic() - started}
         )
