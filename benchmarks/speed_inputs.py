@@ -18,7 +18,7 @@ from nnseg_ext.data.volumes import read_scan, write_volume
 from nnseg_ext.inference.checkpoints import FINAL, write_checkpoint
 from nnseg_ext.inference.folder import DESCRIPTION, open_model, save_model
 from nnseg_ext.networks.build import Weights, build_network, start_at_priors
-from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, Plans
+from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, Plans, expert_configuration
 
 
 def write_phantoms(folder: Path, count: int = 4) -> None:
@@ -79,7 +79,13 @@ def write_enlarged_model(model: Path, folder: Path, full: Plans) -> None:
     with open_model(model) as stored:
         trained, shares = stored.trained, stored.trained.plans.pipeline.class_shares
         plans = trained.plans
-        plans.content["configurations"][ISOTROPIC] = full.configuration(ISOTROPIC)
+        configurations = plans.content["configurations"]
+        configurations[ISOTROPIC] = full.configuration(ISOTROPIC)
+        # The planner zooms no expert in on so fine a generalist.
+        for name in map(expert_configuration, plans.pipeline.experts):
+            configurations[name] = {
+                key: configurations[name][key] for key in ("inherits_from", "expert", "nnseg")
+            }
 
         def weights(name: str) -> list[Weights]:
             if name == LOCATOR:

@@ -28,7 +28,7 @@ CPU, ON_CPU = torch.device("cpu"), Engine("cpu")
 
 # Networks that take a few steps and learn nothing, for tests of everything around them.
 TINY = [
-    *("spacing=10", "experts=liver", "min_validation_patients=3", "folds=3"),
+    *("spacing=10", "experts=liver", "expert.zoom=1.5", "min_validation_patients=3", "folds=3"),
     *("teacher.weights=random", "teacher.width=6", "teacher.patch=32,32", "teacher.batch=2"),
     *("student.width=4", "student.patch=24,24,24", "student.batch=2"),
     *("locator.width=4", "locator.patch=16,16,16", "locator.spacing=20"),

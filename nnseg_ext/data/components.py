@@ -1,6 +1,6 @@
 """Connected pieces of label maps. Voxels that share a corner are connected."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from scipy import ndimage
@@ -8,9 +8,10 @@ from scipy import ndimage
 from nnseg_ext.data.grid import Box, bounding_box, inside
 
 
-def largest_piece(mask: np.ndarray) -> np.ndarray:
-    pieces, count = ndimage.label(mask, np.ones((3,) * mask.ndim))
-    return mask if count < 2 else pieces == 1 + np.bincount(pieces[mask])[1:].argmax()
+def largest_piece(mask: np.ndarray, joined: np.ndarray | None = None) -> np.ndarray:
+    """`joined` is the mask with bridges, which connect its pieces and add nothing to their size."""
+    pieces, count = ndimage.label(mask if joined is None else joined, np.ones((3,) * mask.ndim))
+    return mask if count < 2 else mask & (pieces == np.bincount(pieces[mask]).argmax())
 
 
 def class_boxes(classes: np.ndarray) -> dict[int, Box]:
@@ -24,17 +25,21 @@ def class_boxes(classes: np.ndarray) -> dict[int, Box]:
     }
 
 
-def keep_largest_pieces(classes: np.ndarray, labels: Iterable[int], drawn: np.ndarray | None = None) -> None:
+def keep_largest_pieces(
+    classes: np.ndarray, labels: Iterable[int], drawn: np.ndarray | None = None, gap: Sequence[int] = ()
+) -> None:
     """Turn all but the largest piece of each listed class into background, in place.
 
-    Where the label map `drawn` shows a class, the pieces that hold those voxels stay instead.
+    Where the label map `drawn` shows a class, the pieces that hold those voxels stay instead. Pieces with
+    at most `gap` voxels between them, along each axis, count as one.
     """
     listed = set(labels)
     for label, box in class_boxes(classes).items() if listed else ():
         if label in listed:
             mask = classes[box] == label
+            joined = ndimage.maximum_filter(mask, np.add(gap, 1)) if any(gap) else mask
             if drawn is not None and (seeds := mask & (drawn[box] == label)).any():
-                kept = ndimage.binary_propagation(seeds, np.ones((3,) * mask.ndim), mask)
+                kept = ndimage.binary_propagation(seeds, np.ones((3,) * mask.ndim), joined)
             else:
-                kept = largest_piece(mask)
+                kept = largest_piece(mask, joined)
             classes[box][mask & ~kept] = 0

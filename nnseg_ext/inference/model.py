@@ -75,6 +75,21 @@ class Sighting:
         )
 
 
+@dataclass
+class Preparer:
+    """Gives one scan on a network's grid, and resamples it once for all networks that share a grid."""
+
+    scan: Volume
+    home: torch.device = CPU
+    _by_spacing: dict[tuple[float, ...], Prepared] = field(default_factory=dict)
+
+    def __call__(self, network: Segmenter) -> Prepared:
+        spacing = tuple(network.preprocessor.configuration["spacing"])
+        if spacing not in self._by_spacing:
+            self._by_spacing[spacing] = network.prepare(self.scan, self.home)
+        return self._by_spacing[spacing]
+
+
 @dataclass(frozen=True)
 class Experts:
     locator: Segmenter
@@ -89,13 +104,13 @@ class Experts:
         return Sighting(classes, prepared.frame, self.atlas.place(organs))
 
     def claims(
-        self, prepared: Prepared, placements: dict[int, Placement], labels: Sequence[int]
+        self, prepare: Preparer, placements: dict[int, Placement], labels: Sequence[int]
     ) -> Iterator[Claim]:
-        """`prepared` is the scan on the experts' grid. An organ that was not placed makes no claim."""
+        """An organ that was not placed makes no claim."""
         for label in labels:
             if label in placements:
-                claim = self.networks[label].claim(prepared, label, self.atlas.maps[label], placements[label])
-                if claim is not None:
+                expert = self.networks[label]
+                if claim := expert.claim(prepare(expert), label, self.atlas.maps[label], placements[label]):
                     yield claim
 
 
@@ -127,21 +142,17 @@ class Model:
         by_expert = [label for label in wanted if self.experts and label in self.experts.networks]
         by_base = {label: name for label, name in wanted.items() if label not in by_expert}
         sighting = self.experts.locate(scan, home) if self.experts and (by_expert or self.skips) else None
-        base, prepared = Labelling.empty(scan.grid.shape, soft=bool(by_expert)), None
+        base, prepare = Labelling.empty(scan.grid.shape, soft=bool(by_expert)), Preparer(scan, home)
         if by_base:
-            prepared = self.base.prepare(scan, home)
+            prepared = prepare(self.base)
             box = sighting.around(list(by_base), prepared.frame) if sighting and self.skips else None
             base = self._label(prepared, box, by_base, bool(by_expert), receive)
             if box and _reaches_inner_face(base.classes, by_base, prepared.frame, box):
                 base = self._label(prepared, None, by_base, bool(by_expert), receive)
 
         claims: list[Claim] = []
-        if self.experts and sighting and by_expert:
-            expert = self.experts.networks[by_expert[0]]
-            spacings = (each.preprocessor.configuration["spacing"] for each in (expert, self.base))
-            if prepared is None or next(spacings) != next(spacings):
-                prepared = expert.prepare(scan, home)
-            claims = list(self.experts.claims(prepared, sighting.placements, by_expert))
+        if self.experts and sighting:
+            claims = list(self.experts.claims(prepare, sighting.placements, by_expert))
         if receive:
             for label in by_expert:
                 receive(wanted[label], spread((c for c in claims if c.label == label), scan.grid.shape))

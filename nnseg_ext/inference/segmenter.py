@@ -29,7 +29,7 @@ GROWTH = (0, 1, 3)
 # The logit of an organ outside its region, and the one below which its probability is given as 0.
 RULED_OUT = -20.0
 NEGLIGIBLE = -4.0
-# A speck has fewer voxels than this, and is also too small for the atlas to take it for its organ.
+# A speck has fewer of the atlas's voxels than this, and is too small for the atlas to take it for its organ.
 SPECK_VOXELS, SPECK_SHARE = 3**3, PLAUSIBLE_VOLUME[0]
 # A scan is short below this share of the slices that a training patch usually shows.
 SHORT_SHARE = 0.7
@@ -139,9 +139,14 @@ class Segmenter:
             odds[relative(region.box, box)] = np.where(
                 region.mask, (logits[1] - logits[0]).numpy(), RULED_OUT
             )
-            if not _touches_edge(odds > 0, allowed):
+            if (found := bounding_box(odds > 0, margin=1)) is None:
+                return None
+            # Only the main piece counts: a speck at the edge says nothing about the organ.
+            main = largest_piece(odds[found] > 0)
+            if not (main & ndimage.binary_dilation(~allowed[found])).any():
                 break
-        if (odds > 0).sum() < min(SPECK_VOXELS, SPECK_SHARE * organ_map.volume / frame.spacing.prod()):
+        speck = min(SPECK_VOXELS * organ_map.spacing**3, SPECK_SHARE * organ_map.volume)
+        if main.sum() * frame.spacing.prod() < speck:
             return None
         # Most of a region is far from its organ, and need not be brought to the scan's finer grid.
         if (near := bounding_box(odds > NEGLIGIBLE, margin=1)) is None:
@@ -157,11 +162,3 @@ def _with_rim(region: Region, shape: tuple[int, ...]) -> tuple[Box, np.ndarray]:
     allowed = np.zeros([side.stop - side.start for side in box], bool)
     allowed[relative(region.box, box)] = region.mask
     return box, allowed
-
-
-def _touches_edge(found: np.ndarray, allowed: np.ndarray) -> bool:
-    """Only the main piece counts: a speck at the edge says nothing about the organ."""
-    box = bounding_box(found, margin=1)
-    return box is not None and bool(
-        (largest_piece(found[box]) & ndimage.binary_dilation(~allowed[box])).any()
-    )

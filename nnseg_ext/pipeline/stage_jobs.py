@@ -13,7 +13,7 @@ from nnunetv2.run.run_training import get_trainer_from_args
 from nnseg_ext.data.locks import locked
 from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST
 from nnseg_ext.pipeline.jobs import Job
-from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, TEACHER
+from nnseg_ext.planning.plans import LOCATOR, TEACHER
 from nnseg_ext.planning.settings import format_duration
 from nnseg_ext.training.fold import Fold
 from nnseg_ext.training.fold_atlas import fold_atlas
@@ -101,9 +101,7 @@ def _pseudo_label(fold: Fold, shard: int, shards: int, device: torch.device) -> 
     cases, started = fold.split.pseudo_labelled[shard::shards], time.monotonic()
     # Plans that share a teacher must not label the same case at the same time.
     with locked(fold.pseudo_files.private / f"shard{shard}", wait=True):
-        PseudoLabels(fold, device).prepare(
-            cases, [name for name in (ISOTROPIC, LOCATOR) if name in fold.stages]
-        )
+        PseudoLabels(fold, device).prepare(cases, fold.pupils)
     log.info(f"  pseudo-labels for {len(cases)} scans took {format_duration(time.monotonic() - started)}")
 
 

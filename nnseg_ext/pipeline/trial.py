@@ -15,7 +15,7 @@ from nnseg_ext.data.volumes import Volume
 from nnseg_ext.evaluation.overlap import count_overlaps
 from nnseg_ext.inference.folder import Trained
 from nnseg_ext.inference.labelling import Labelling, fuse
-from nnseg_ext.inference.model import Composition, Experts, Predictor
+from nnseg_ext.inference.model import Composition, Experts, Predictor, Preparer
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.planning.plans import ISOTROPIC, REFINER, TEACHER
 from nnseg_ext.progress import track
@@ -130,13 +130,10 @@ class Trial:
             record(source, base.segment(scan), list(names.structures))
         if (experts := self._experts) is None:
             return dice, {}
-        prepared, placements = (
-            next(iter(experts.networks.values())).prepare(scan),
-            experts.locate(scan).placements,
-        )
+        prepare, placements = Preparer(scan), experts.locate(scan).placements
         for organ in self.planned.experts:
-            claims = experts.claims(prepared, placements, [names.classes[organ]])
+            claims = experts.claims(prepare, placements, [names.classes[organ]])
             record(EXPERT, fuse(Labelling.empty(truth.shape), (), claims), [organ])
-        on_frame = prepared.frame.labels_from_scan(truth, names.ignore)
-        shares = experts.atlas.coverage(placements, prepared.frame, on_frame)
+        frame = prepare(next(iter(experts.networks.values()))).frame
+        shares = experts.atlas.coverage(placements, frame, frame.labels_from_scan(truth, names.ignore))
         return dice, {organ: shares.get(names.classes[organ], math.nan) for organ in self.planned.experts}

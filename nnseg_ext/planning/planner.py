@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from nnseg_ext.data.volumes import NIFTI_ENDINGS
 from nnseg_ext.errors import InputError
 from nnseg_ext.planning import plans
 from nnseg_ext.planning.configurations import SIZES, Configuration
+from nnseg_ext.planning.experts import NARROW_VOXELS, TRUE_LABEL_STEPS, Group, group_experts, zoomed
 from nnseg_ext.planning.fingerprint import CaseFacts, Fingerprint
 from nnseg_ext.planning.hardware import Hardware
 from nnseg_ext.planning.plans import (
@@ -101,13 +103,10 @@ class Planner:
                 sized[ISOTROPIC], shares[REFINER] * training, recipes[ISOTROPIC]
             )
             configurations[REFINER] = {"inherits_from": ISOTROPIC}
-        for organ in experts:
-            name, seconds = plans.expert_configuration(organ), shares["experts"] * training / len(experts)
-            expert = Expert(organ=organ, label=self.dataset.names.classes[organ], start=settings.expert.start)
-            recipes[name] = self._expert_recipe(expert, sized[ISOTROPIC], seconds, recipes[ISOTROPIC])
-            configurations[name] = {"inherits_from": ISOTROPIC, "expert": expert.model_dump()}
         if experts:
-            self._explain_experts([recipes[plans.expert_configuration(organ)] for organ in experts])
+            seconds = shares["experts"] * training
+            for name, own, recipe in self._experts(experts, sized[ISOTROPIC], seconds, recipes[ISOTROPIC]):
+                configurations[name], recipes[name] = own, recipe
         self._explain_mirroring(recipes)
         expected = overhead + sum(recipe.expected_seconds for recipe in recipes.values())
         self._explain_time(expected, budget)
@@ -349,24 +348,48 @@ class Planner:
         self._decide(f"refiner ({REFINER})", _schedule(recipe), reason)
         return recipe
 
+    def _experts(
+        self, organs: list[str], size: Sized, seconds: float, parent: Recipe
+    ) -> Iterator[tuple[str, Configuration, Recipe]]:
+        given, spacing = self.settings.expert, size.configuration["spacing"][0]
+        labels = {organ: self.dataset.names.classes[organ] for organ in organs}
+        for group in group_experts(labels, self.fingerprint, spacing, given, seconds / size.speed.step):
+            own, recipes = zoomed(size.configuration, group.zoom), []
+            own_size = Sized(size.configuration | own, size.speed)
+            for organ in group.organs:
+                expert = Expert(organ=organ, label=labels[organ], start=given.start)
+                recipes.append(self._expert_recipe(expert, own_size, group.share * seconds, parent))
+                configuration = {"inherits_from": ISOTROPIC, "expert": expert.model_dump(), **own}
+                yield plans.expert_configuration(organ), configuration, recipes[-1]
+            self._explain_experts(group, own_size, recipes)
+
     def _expert_recipe(self, expert: Expert, size: Sized, seconds: float, parent: Recipe) -> Recipe:
+        given, labelled = self.settings.expert, self.fingerprint.labelled
         patches = sum(
             size.tiles(shape.extent, round(shape.extent[0] / facts.grid.spacing[0]), self.settings.tile_step)
-            for facts in self.fingerprint.labelled
+            for facts in labelled
             if (shape := facts.shapes.get(expert.label))
         )
-        return self._follower_recipe(self.settings.expert, size, seconds, patches, parent, expert.start)
+        recipe = self._follower_recipe(given, size, seconds, patches, parent, expert.start)
+        brief = expert.start != "random" and recipe.steps < TRUE_LABEL_STEPS
+        if brief and all(f.complete for f in labelled) and "pseudo_weight" not in given.model_fields_set:
+            return recipe.model_copy(update={"pseudo_weight": 0.0})
+        return recipe
 
-    def _explain_experts(self, recipes: list[Recipe]) -> None:
+    def _explain_experts(self, group: Group, size: Sized, recipes: list[Recipe]) -> None:
         longest = max(recipes, key=lambda recipe: recipe.steps)
         start = {
             "generalist": "the generalist",
             "new_head": "the generalist with a random head",
             "random": "random weights",
         }[self.settings.expert.start]
-        reason = f"{format_duration(sum(recipe.expected_seconds for recipe in recipes))} in all"
-        choice = f"{len(recipes)}, each from {start}; up to {_schedule(longest)}"
-        self._decide("experts", choice, reason + _limit(longest, self.settings.expert))
+        choice = f"{', '.join(group.organs)}: {size.configuration['spacing'][0]:g} mm, from {start}"
+        choice += "" if longest.pseudo_weight else ", on true labels alone"
+        reason = f"under {NARROW_VOXELS} of the generalist's voxels wide; " if group.zoom > 1 else ""
+        reason += f"{format_duration(sum(recipe.expected_seconds for recipe in recipes))} in all"
+        self._decide(
+            "experts", f"{choice}; up to {_schedule(longest)}", reason + _limit(longest, self.settings.expert)
+        )
 
     def _explain_mirroring(self, recipes: dict[str, Recipe]) -> None:
         if not any(recipe.mirror_axes for recipe in recipes.values()):

@@ -122,5 +122,9 @@ class Plans:
     def recipe(self, name: str) -> Recipe:
         return Recipe.model_validate(self.configuration(name)["nnseg"])
 
+    def leaves_out_pseudo_labels(self, name: str) -> bool:
+        """An expert that gives them no weight fills its batches with true labels."""
+        return "expert" in self.configuration(name) and not self.recipe(name).pseudo_weight
+
     def expert(self, name: str) -> Expert:
         return Expert.model_validate(self.configuration(name)["expert"])

@@ -23,8 +23,8 @@ ADAM_RATES: dict[Start, tuple[float, float]] = {
     "imagenet": (1.5e-4, 1e-4),
     "generalist": (5e-4, 1e-4),
 }
-# The networks that get Muon bear twice Adam's rate in a short run.
-MUON_RATES = ADAM_RATES | {"random": (1e-2, 1e-3), "imagenet": (3e-4, 1e-4)}
+# The networks that get Muon bear higher rates than Adam's in a short run.
+MUON_RATES = ADAM_RATES | {"random": (1e-2, 1e-3), "imagenet": (3e-4, 1e-4), "generalist": (2e-3, 1e-4)}
 # Adam moves a weight by about its rate each step. At the body's rate, a new head would need thousands of
 # steps before a small organ's logit could pass the background's.
 NEW_HEAD_RATE = 1.5e-2

@@ -43,6 +43,8 @@ def preprocess(raw: Dataset, cohort: Cohort, plans: Plans, folder: Path) -> None
                     shutil.copyfile(case.label, draft)
 
         for name, store in stores.items():
+            if not case.label and plans.leaves_out_pseudo_labels(name):
+                continue
             record = store.records / case.name
             if not ((store.labelled if case.label else store.unlabelled) / f"{case.name}.pkl").exists():
                 record.unlink(missing_ok=True)

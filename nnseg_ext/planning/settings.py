@@ -117,6 +117,7 @@ class LocatorSettings(UNetSettings):
 
 class ExpertSettings(StageSettings):
     start: ExpertStart = "generalist"
+    zoom: Annotated[float, Field(ge=1, le=3)] | None = None
 
 
 class Settings(Strict):

@@ -26,6 +26,8 @@ class Shape:
     """(y, x) in mm from the middle of the slice."""
     extent: np.ndarray
     """(z, y, x) in mm."""
+    width: float
+    """The root of its mean area on the axial slices that show it, in mm. Sparse labels tell it too."""
     whole_in_slices: float
     whole_in_3d: float | None
     """None where part of the case is not annotated."""
@@ -51,6 +53,7 @@ def measure_shapes(labels: Volume, ignore: int) -> dict[int, Shape]:
         shapes[label] = Shape(
             centre=(centre - np.array(labels.grid.shape[1:]) / 2) * spacing[1:],
             extent=mask.shape * spacing,
+            width=float(np.sqrt(mask.sum() / len(drawn) * spacing[1:].prod())),
             whole_in_slices=float(sum(largest_piece(plane).sum() for plane in sample) / sample.sum()),
             whole_in_3d=float(largest_piece(mask).sum() / mask.sum()) if complete else None,
         )

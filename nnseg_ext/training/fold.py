@@ -74,6 +74,15 @@ class Fold:
         }
 
     @property
+    def pupils(self) -> list[str]:
+        """The stages that learn from pseudo-labels."""
+        return [
+            name
+            for name in self.stages
+            if TEACHER in self.needs(name) and not self.plans.leaves_out_pseudo_labels(name)
+        ]
+
+    @property
     def pseudo_files(self) -> PseudoFiles:
         return PseudoFiles(self.folder(TEACHER) / "pseudo_labels", self.dataset.ending)
 

@@ -21,6 +21,9 @@ from nnseg_ext.training.fold import Fold
 
 log = logging.getLogger(__name__)
 
+# A teacher sees one slice at a time, and cuts a thin organ in two wherever it misses a slice.
+GAP_MM = 6
+
 
 class PseudoLabels:
     """Label files in the teacher's folder, in the user's values. One that a person edited is kept."""
@@ -69,10 +72,10 @@ class PseudoLabels:
         scan = read_scan(dataset.cases[case].images)
         labelling = self._teacher.label(scan, soft=True)
         drawn = self._true_labels(case)
-        # True slices join a structure's pieces, cut off what leaked past them, and tell which piece is real.
+        # True slices join a structure's pieces, and tell which piece is real.
         classes = self._under(drawn, labelling.classes, case)
         compact = [dataset.names.classes[name] for name in self.fold.plans.pipeline.largest_component]
-        keep_largest_pieces(classes, compact, drawn)
+        keep_largest_pieces(classes, compact, drawn, [round(GAP_MM / mm) for mm in scan.grid.spacing])
         found = (classes > 0) & (classes == labelling.classes)
         assert labelling.probability is not None
         voxels, certainty = (

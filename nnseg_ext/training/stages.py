@@ -13,7 +13,7 @@ from nnseg_ext.data.files import remembered
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.errors import InputError
 from nnseg_ext.inference.labelling import Labelling, fuse, spread
-from nnseg_ext.inference.model import Experts, Model
+from nnseg_ext.inference.model import Experts, Model, Preparer
 from nnseg_ext.inference.refining import candidates
 from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.networks.build import start_at_priors
@@ -36,7 +36,8 @@ class TaughtTrainer(StageTrainer):
 
     @property
     def pseudo_labelled(self) -> list[str]:
-        return self.context.split.pseudo_labelled if self.pipeline.taught else []
+        taught = self.configuration_name in self.context.pupils
+        return self.context.split.pseudo_labelled if taught else []
 
     def training_patches(self) -> Patches:
         patches, cases = super().training_patches(), self.pseudo_labelled
@@ -119,9 +120,7 @@ class ExpertTrainer(TaughtTrainer):
         self, segmenter: Segmenter, scan: Volume, soft: bool
     ) -> tuple[np.ndarray, torch.Tensor | None]:
         experts = Experts(self.locator, self.atlas, {self.expert.label: segmenter})
-        claims = list(
-            experts.claims(segmenter.prepare(scan), experts.locate(scan).placements, [self.expert.label])
-        )
+        claims = list(experts.claims(Preparer(scan), experts.locate(scan).placements, [self.expert.label]))
         organ = torch.from_numpy(spread(claims, scan.grid.shape))
         return fuse(Labelling.empty(scan.grid.shape), (), claims), torch.stack(
             [1 - organ, organ]

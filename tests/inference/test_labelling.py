@@ -53,7 +53,10 @@ def test_bowel_keeps_both_pieces_and_a_kidney_loses_its_speck():
     logits = nn.functional.one_hot(torch.from_numpy(found).long()).movedim(-1, 0)
     prepared = Prepared(logits, Frame(SHAPE, (1, 1, 1), whole(SHAPE), SHAPE))
     base = SimpleNamespace(
-        prepare=lambda scan, home: prepared, slabs=lambda prepared, box: [logits], window=window()
+        preprocessor=SimpleNamespace(configuration={"spacing": [1, 1, 1]}),
+        prepare=lambda scan, home: prepared,
+        slabs=lambda prepared, box: [logits],
+        window=window(),
     )
     model = Model(Names.parse({"kidney": 1, "bowel": 2}), [False], base, largest_component=["kidney"])
     assert np.array_equal(model.segment(volume(np.zeros((1, *SHAPE)))), expected)

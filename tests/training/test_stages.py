@@ -170,7 +170,7 @@ def test_true_slices_tell_the_real_piece_from_a_larger_false_one(copy):
     truth, kidney = copy.dataset.read_labels(copy.dataset.cases[case]).voxels, names.classes["kidney_left"]
     unannotated = truth == names.ignore
     real = ndimage.binary_dilation(truth == kidney) & unannotated
-    false = ~ndimage.binary_dilation(truth == kidney, iterations=5) & unannotated
+    false = ~ndimage.binary_dilation(truth == kidney, np.ones((3, 3, 3)), iterations=4) & unannotated
     guess = Labelling((real | false) * np.uint8(kidney), np.ones(truth.shape, np.float32))
     labels._teacher = SimpleNamespace(label=lambda scan, soft: guess)
     labels.files.file(case).unlink()
