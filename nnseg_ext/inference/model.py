@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Protocol
 
 import numpy as np
@@ -23,6 +24,8 @@ from nnseg_ext.planning.settings import Strict
 
 # The base network looks this many of the locator's voxels beyond what that saw.
 SKIP_MARGIN = 4
+# Where the locator missed an organ, the base network must find it in this share of its expert's claim.
+CONFIRMED_SHARE = 0.1
 
 Receiver = Callable[[str, np.ndarray], None]
 """Takes a structure's name and its probabilities on the scan's grid, one structure at a time."""
@@ -152,7 +155,12 @@ class Model:
 
         claims: list[Claim] = []
         if self.experts and sighting:
-            claims = list(self.experts.claims(prepare, sighting.placements, by_expert))
+            overview = cache(lambda: self._label(prepare(self.base), None, {}, False, None).classes)
+            claims = [
+                claim
+                for claim in self.experts.claims(prepare, sighting.placements, by_expert)
+                if not sighting.placements[claim.label].doubt or _is_confirmed(claim, overview())
+            ]
         if receive:
             for label in by_expert:
                 receive(wanted[label], spread((c for c in claims if c.label == label), scan.grid.shape))
@@ -180,6 +188,12 @@ class Model:
                 fine, target = frame.to_scan(probability[None], box)
                 receive(name, spread([Claim(label, target, fine[0].cpu().numpy())], frame.scan_shape))
         return label_scan(slabs, frame, box, soft)
+
+
+def _is_confirmed(claim: Claim, classes: np.ndarray) -> bool:
+    """An expert has seen its organ in every training case, and takes a look-alike for one that is absent."""
+    claimed = classes[claim.box][claim.probability > 0.5]
+    return bool(np.count_nonzero(claimed == claim.label) >= CONFIRMED_SHARE * claimed.size)
 
 
 def _reaches_inner_face(classes: np.ndarray, labels: Iterable[int], frame: Frame, box: Box) -> bool:

@@ -63,6 +63,26 @@ def test_bowel_keeps_both_pieces_and_a_kidney_loses_its_speck():
     assert np.array_equal(model.segment(volume(np.zeros((1, *SHAPE))), ["bowel"]), expected * (expected == 2))
 
 
+@pytest.mark.parametrize(("doubt", "seen_by_base", "kept"), [(0, 0, True), (9, 0, False), (9, 1, True)])
+def test_a_claim_that_the_locator_missed_needs_the_base_networks_support(doubt, seen_by_base, kept):
+    organ = ball(SHAPE, (8, 8, 8), 4)
+    core = torch.from_numpy(seen_by_base * ball(SHAPE, (8, 8, 8), 3)).long()
+    logits = nn.functional.one_hot(core, 2).movedim(-1, 0)
+    base = SimpleNamespace(
+        preprocessor=SimpleNamespace(configuration={"spacing": [1, 1, 1]}),
+        prepare=lambda scan, home: Prepared(logits, Frame(SHAPE, (1, 1, 1), whole(SHAPE), SHAPE)),
+        slabs=lambda prepared, box: [logits],
+        window=window(),
+    )
+    experts = SimpleNamespace(
+        networks={1: None},
+        locate=lambda scan, home: SimpleNamespace(placements={1: Placement(np.full(3, 8), doubt)}),
+        claims=lambda *_: [Claim(1, whole(SHAPE), organ.astype(np.float32))],
+    )
+    model = Model(Names.parse({"stomach": 1}), [False], base, experts)
+    assert np.array_equal(model.segment(volume(np.zeros((1, *SHAPE)))), organ & kept)
+
+
 class Threshold(nn.Module):
     """Calls every positive voxel the organ, and may lose a rim as an unpadded network does."""
 
