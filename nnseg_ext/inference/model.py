@@ -146,16 +146,20 @@ class Model:
         by_base = {label: name for label, name in wanted.items() if label not in by_expert}
         sighting = self.experts.locate(scan, home) if self.experts and (by_expert or self.skips) else None
         base, prepare = Labelling.empty(scan.grid.shape, soft=bool(by_expert)), Preparer(scan, home)
+        box = None
         if by_base:
             prepared = prepare(self.base)
             box = sighting.around(list(by_base), prepared.frame) if sighting and self.skips else None
             base = self._label(prepared, box, by_base, bool(by_expert), receive)
             if box and _reaches_inner_face(base.classes, by_base, prepared.frame, box):
-                base = self._label(prepared, None, by_base, bool(by_expert), receive)
+                base, box = self._label(prepared, None, by_base, bool(by_expert), receive), None
 
         claims: list[Claim] = []
         if self.experts and sighting:
-            overview = cache(lambda: self._label(prepare(self.base), None, {}, False, None).classes)
+            saw_all = bool(by_base) and box is None
+            overview = cache(
+                lambda: (base if saw_all else self._label(prepare(self.base), None, {}, False, None)).classes
+            )
             claims = [
                 claim
                 for claim in self.experts.claims(prepare, sighting.placements, by_expert)
