@@ -77,6 +77,14 @@ class Sighting:
             for side, scale, length in zip(seen, scales, frame.shape, strict=True)
         )
 
+    def confirmed(self, claims: Iterable[Claim], overview: Callable[[], np.ndarray]) -> list[Claim]:
+        """Those that the locator backs or else `overview`, which gives the base network's classes."""
+        return [
+            claim
+            for claim in claims
+            if not self.placements[claim.label].doubt or _is_confirmed(claim, overview())
+        ]
+
 
 @dataclass
 class Preparer:
@@ -160,11 +168,9 @@ class Model:
             overview = cache(
                 lambda: (base if saw_all else self._label(prepare(self.base), None, {}, False, None)).classes
             )
-            claims = [
-                claim
-                for claim in self.experts.claims(prepare, sighting.placements, by_expert)
-                if not sighting.placements[claim.label].doubt or _is_confirmed(claim, overview())
-            ]
+            claims = sighting.confirmed(
+                self.experts.claims(prepare, sighting.placements, by_expert), overview
+            )
         if receive:
             for label in by_expert:
                 receive(wanted[label], spread((c for c in claims if c.label == label), scan.grid.shape))

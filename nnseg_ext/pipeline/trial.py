@@ -15,7 +15,7 @@ from nnseg_ext.data.volumes import Volume
 from nnseg_ext.evaluation.overlap import count_overlaps
 from nnseg_ext.inference.folder import Trained
 from nnseg_ext.inference.labelling import Labelling, fuse
-from nnseg_ext.inference.model import Composition, Experts, Predictor, Preparer
+from nnseg_ext.inference.model import Composition, Model, Predictor, Preparer
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.planning.plans import ISOTROPIC, REFINER, TEACHER
 from nnseg_ext.progress import track
@@ -82,8 +82,8 @@ class Trial:
         }
 
     @cached_property
-    def _experts(self) -> Experts | None:
-        return self._trained(self.planned).model(self.options).experts if self.planned.experts else None
+    def _whole(self) -> Model:
+        return self._trained(self.planned).model(self.options)
 
     def _each_case(
         self, title: str, question: Any, score: Callable[[str, Volume, np.ndarray], Result]
@@ -126,14 +126,19 @@ class Trial:
             keep_largest_pieces(classes, [names.classes[name] for name in structures])
             dice.setdefault((source, True), {}).update(self._dice(case, truth, classes, structures))
 
-        for source, base in self._bases.items():
-            record(source, base.segment(scan), list(names.structures))
-        if (experts := self._experts) is None:
+        labelled = {source: base.segment(scan) for source, base in self._bases.items()}
+        for source, classes in labelled.items():
+            record(source, classes.copy(), list(names.structures))
+        if not self.planned.experts or (experts := self._whole.experts) is None:
             return dice, {}
-        prepare, placements = Preparer(scan), experts.locate(scan).placements
+        prepare, sighting = Preparer(scan), experts.locate(scan)
+        placements = sighting.placements
         for organ in self.planned.experts:
-            claims = experts.claims(prepare, placements, [names.classes[organ]])
+            claims = sighting.confirmed(
+                experts.claims(prepare, placements, [names.classes[organ]]),
+                lambda: labelled[self.planned.base],
+            )
             record(EXPERT, fuse(Labelling.empty(truth.shape), (), claims), [organ])
-        frame = prepare(next(iter(experts.networks.values()))).frame
+        frame = prepare(self._whole.base).frame
         shares = experts.atlas.coverage(placements, frame, frame.labels_from_scan(truth, names.ignore))
         return dice, {organ: shares.get(names.classes[organ], math.nan) for organ in self.planned.experts}

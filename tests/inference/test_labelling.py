@@ -12,7 +12,7 @@ from nnseg_ext.atlas.atlas import OrganMap, Placement
 from nnseg_ext.data.grid import whole
 from nnseg_ext.data.names import Names
 from nnseg_ext.inference.labelling import Claim, Labelling, fuse, label_scan
-from nnseg_ext.inference.model import Model
+from nnseg_ext.inference.model import Model, Sighting
 from nnseg_ext.inference.segmenter import Segmenter
 from nnseg_ext.inference.window import SlidingWindow
 from nnseg_ext.planning.frame import Frame
@@ -76,7 +76,7 @@ def test_a_claim_that_the_locator_missed_needs_the_base_networks_support(doubt, 
     )
     experts = SimpleNamespace(
         networks={1: None},
-        locate=lambda scan, home: SimpleNamespace(placements={1: Placement(np.full(3, 8), doubt)}),
+        locate=lambda scan, home: Sighting(None, None, {1: Placement(np.full(3, 8), doubt)}),
         claims=lambda *_: [Claim(1, whole(SHAPE), organ.astype(np.float32))],
     )
     model = Model(Names.parse({"stomach": 1}), [False], base, experts)

@@ -1,7 +1,16 @@
 import math
 
-from nnseg_ext.inference.model import Composition
+import numpy as np
+import pytest
+import torch
+
+from nnseg_ext.atlas.atlas import Placement
+from nnseg_ext.data.grid import whole
+from nnseg_ext.inference.labelling import Claim
+from nnseg_ext.inference.model import Composition, Experts, Model, Sighting
+from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.pipeline.selection import choose
+from nnseg_ext.pipeline.trial import EXPERT, Trial
 
 PLANNED = Composition(base="3d_iso", experts=["liver", "spleen"], largest_component=["liver", "spleen"])
 
@@ -49,3 +58,16 @@ def test_an_organ_that_no_validation_case_has_keeps_the_generalist():
         ["liver"],
         ["liver", "spleen"],
     )
+
+
+@pytest.mark.parametrize(("doubt", "dice"), [(0, 1), (9, 0)])
+def test_an_expert_is_judged_on_the_claims_that_the_model_would_keep(tiny, monkeypatch, doubt, dice):
+    case, liver = tiny.split.validation[0], tiny.dataset.names.classes["liver"]
+    scan, labels = tiny.dataset.read(tiny.dataset.cases[case])
+    perfect = Claim(liver, whole(scan.grid.shape), (labels.voxels == liver).astype(np.float32))
+    sighting = Sighting(None, None, {liver: Placement(np.zeros(3), doubt)})
+    monkeypatch.setattr(Experts, "locate", lambda *_: sighting)
+    monkeypatch.setattr(Experts, "claims", lambda *_: [perfect])
+    monkeypatch.setattr(Model, "segment", lambda *_: np.zeros_like(labels.voxels))
+    scores, _ = Trial(tiny, Options(torch.device("cpu")))._score_stages(case, scan, labels.voxels)
+    assert scores[EXPERT, False] == {"liver": dice}
