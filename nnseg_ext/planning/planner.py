@@ -2,19 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from nnseg_ext.data.dataset import Dataset
-from nnseg_ext.data.grid import LEFT_RIGHT_AXIS
 from nnseg_ext.data.volumes import NIFTI_ENDINGS
 from nnseg_ext.errors import InputError
 from nnseg_ext.planning import plans
-from nnseg_ext.planning.configurations import SIZES, Configuration
-from nnseg_ext.planning.experts import NARROW_VOXELS, TRUE_LABEL_STEPS, Group, group_experts, zoomed
+from nnseg_ext.planning.configurations import Configuration
 from nnseg_ext.planning.fingerprint import CaseFacts, Fingerprint
 from nnseg_ext.planning.hardware import Hardware
 from nnseg_ext.planning.plans import (
@@ -23,19 +20,14 @@ from nnseg_ext.planning.plans import (
     REFINER,
     TEACHER,
     Decision,
-    Expert,
     Pipeline,
     Plans,
-    Recipe,
 )
-from nnseg_ext.planning.recipes import make_recipe
+from nnseg_ext.planning.scheduler import SEMI_SUPERVISED, WEAK_TEACHER_STEPS, Scheduler
 from nnseg_ext.planning.settings import (
     MethodName,
-    NetworkSettings,
     Settings,
     StageSettings,
-    StudentSettings,
-    TeacherSettings,
     format_duration,
 )
 from nnseg_ext.planning.sizing import Sized, Sizer
@@ -47,17 +39,6 @@ CPU_BUDGET = 3600
 PSEUDO_LABEL_SHARE, USUAL_TRAINING_SHARE, MIN_TRAINING_SHARE = 0.15, 0.85, 0.4
 # Building a network, loading its cases and saving it.
 STAGE_SETUP_SECONDS = 2.0
-# The methods that learn from unlabelled scans, and their step in plain steps.
-SEMI_SUPERVISED = {
-    "teacher_student": 1.0,
-    "entropy_min": 1.05,
-    "mean_teacher": 1.2,
-    "cross_pseudo": 2.0,
-    "bidirectional": 2.0,
-}
-# With a better teacher this loses Dice.
-WEAK_TEACHER_STEPS, WARY_STUDENT = 400, {"pseudo_weight": 0.3, "handover": 1.0}
-NNUNET_RECIPE = {"optimizer": "sgd", "mirror": True, "deep_supervision": True}
 
 
 @dataclass
@@ -91,23 +72,26 @@ class Planner:
         unlabelled = self._decide_unlabelled(sized.get(TEACHER), budget) if method in SEMI_SUPERVISED else []
         overhead = self._overhead(sized, unlabelled, len(experts), validates)
         training = max(budget - overhead, budget * MIN_TRAINING_SHARE)
+        scheduler = Scheduler(self.dataset, self.fingerprint, settings, self.hardware, method, self._decide)
         recipes = {
-            name: self._recipe(name, size, shares[name] * training, unlabelled)
+            name: scheduler.network(name, size, shares[name] * training, unlabelled)
             for name, size in sized.items()
         }
         if TEACHER in recipes and recipes[TEACHER].steps < WEAK_TEACHER_STEPS:
-            recipes[ISOTROPIC] = self._trust_less(recipes[ISOTROPIC])
+            recipes[ISOTROPIC] = scheduler.trust_less(recipes[ISOTROPIC])
         configurations = {name: size.configuration for name, size in sized.items()}
         if settings.refine:
-            recipes[REFINER] = self._refiner_recipe(
+            recipes[REFINER] = scheduler.refiner(
                 sized[ISOTROPIC], shares[REFINER] * training, recipes[ISOTROPIC]
             )
             configurations[REFINER] = {"inherits_from": ISOTROPIC}
         if experts:
             seconds = shares["experts"] * training
-            for name, own, recipe in self._experts(experts, sized[ISOTROPIC], seconds, recipes[ISOTROPIC]):
+            for name, own, recipe in scheduler.experts(
+                experts, sized[ISOTROPIC], seconds, recipes[ISOTROPIC]
+            ):
                 configurations[name], recipes[name] = own, recipe
-        self._explain_mirroring(recipes)
+        scheduler.explain_mirroring(recipes)
         expected = overhead + sum(recipe.expected_seconds for recipe in recipes.values())
         self._explain_time(expected, budget)
 
@@ -223,11 +207,8 @@ class Planner:
             raise InputError("A batch needs 2 patches or more: one labelled, one unlabelled.")
         return sized
 
-    def _tiles(self, size: Sized, facts: CaseFacts) -> int:
-        return size.tiles(facts.extent, facts.shape[0], self.settings.tile_step)
-
     def _predict_seconds(self, size: Sized, facts: CaseFacts) -> float:
-        return self._tiles(size, facts) * size.speed.tile
+        return size.scan_tiles(facts, self.settings.tile_step) * size.speed.tile
 
     def _decide_unlabelled(self, teacher: Sized | None, budget: float) -> list[CaseFacts]:
         pool = [facts for facts in self.fingerprint.unlabelled if facts.case.name in self.cohort.unlabelled]
@@ -255,151 +236,6 @@ class Planner:
             every_case = sum(self._predict_seconds(size, facts) for size in networks for facts in labelled)
             seconds += 2 * every_case / min(self.settings.folds, len(self.cohort.patients))
         return seconds
-
-    def _mirror_axes(self, dimensions: int) -> tuple[int, ...]:
-        sided = self.dataset.names.sided() and self.method != "nnunet"
-        barred = LEFT_RIGHT_AXIS - (3 - dimensions) if sided else None
-        return tuple(axis for axis in range(dimensions) if axis != barred)
-
-    def _recipe(self, name: str, size: Sized, seconds: float, unlabelled: list[CaseFacts]) -> Recipe:
-        stages = {
-            TEACHER: self.settings.teacher,
-            ISOTROPIC: self.settings.student,
-            LOCATOR: self.settings.locator,
-        }
-        given: NetworkSettings = stages[name]
-        configuration, labelled = size.configuration, self.fingerprint.labelled
-        patch, step_seconds = configuration["patch_size"], size.speed.step
-        if name == TEACHER:
-            patches = sum(size.tiles(f.extent, f.annotated_slices, self.settings.tile_step) for f in labelled)
-        else:
-            patches = sum(self._tiles(size, facts) for facts in labelled + unlabelled)
-        if name == ISOTROPIC:
-            step_seconds *= SEMI_SUPERVISED.get(self.method, 1)
-        if name == ISOTROPIC and self.method == "nnunet":
-            given, channels = (
-                given.model_copy(update=NNUNET_RECIPE),
-                len(self.fingerprint.cases[0].hounsfield),
-            )
-            step_seconds = self.hardware.speed(configuration, channels, self.dataset.names.ignore, True).step
-        network, weights = "unet", "random"
-        if isinstance(given, TeacherSettings | StudentSettings):
-            network = given.network
-            weights = given.weights if network in SIZES and SIZES[network].has_imagenet else weights
-        if name == TEACHER and not given.optimizer:
-            # nnU-Net's SGD makes Swin networks diverge.
-            given = given.model_copy(update={"optimizer": "muon" if network == "swin_light" else "adamw"})
-        recipe = make_recipe(
-            given,
-            seconds,
-            step_seconds,
-            math.ceil(patches / configuration["batch_size"]),
-            patch,
-            mirror_axes=self._mirror_axes(len(patch)),
-            deep_supervision=given.deep_supervision
-            and "strides" in configuration["architecture"]["arch_kwargs"],
-            start="imagenet" if weights != "random" else "transformer" if network in SIZES else "random",
-        ).model_copy(update={"weights": weights})
-        if self.method == "classical":
-            self._decide(
-                "atlases", f"{configuration['spacing'][0]:g} mm", "the spacing that a network would get"
-            )
-            return recipe.model_copy(update={"expected_seconds": 0, "mirror_axes": ()})
-        role = {TEACHER: "teacher", ISOTROPIC: "generalist", LOCATOR: "locator"}[name]
-        origin = "" if weights == "random" else " from ImageNet"
-        choice = (
-            f"{network}{origin}, {configuration['spacing'][0]:g} mm, "
-            f"patch {' x '.join(map(str, patch))}, width {size.width}, batch {configuration['batch_size']}; "
-            f"{_schedule(recipe)}"
-        )
-        reason = f"{step_seconds:.2f} s a step, so {format_duration(recipe.expected_seconds)}"
-        self._decide(f"{role} ({name})", choice, reason + _limit(recipe, given))
-        return recipe
-
-    def _trust_less(self, student: Recipe) -> Recipe:
-        if self.settings.student.model_fields_set & WARY_STUDENT.keys():
-            return student
-        reason = f"a teacher with under {WEAK_TEACHER_STEPS} steps is soon worse than its student"
-        self._decide("trust", "pseudo-labels count less, and give way to entropy minimisation", reason)
-        return student.model_copy(update=WARY_STUDENT)
-
-    def _follower_recipe(
-        self, given: StageSettings, size: Sized, seconds: float, patches: int, parent: Recipe, start: str
-    ) -> Recipe:
-        """For a stage with the generalist's network."""
-        patch = size.configuration["patch_size"]
-        return make_recipe(
-            given,
-            seconds,
-            size.speed.step,
-            math.ceil(patches / size.configuration["batch_size"]),
-            patch,
-            mirror_axes=self._mirror_axes(len(patch)),
-            deep_supervision=parent.deep_supervision,
-            start="random" if start == "random" else "generalist",
-            new_head=start != "generalist",
-            parent=parent,
-        )
-
-    def _refiner_recipe(self, size: Sized, seconds: float, parent: Recipe) -> Recipe:
-        given, patches = self.settings.refiner, sum(self._tiles(size, f) for f in self.fingerprint.labelled)
-        recipe = self._follower_recipe(given, size, seconds, patches, parent, "generalist")
-        reason = format_duration(recipe.expected_seconds) + _limit(recipe, given)
-        self._decide(f"refiner ({REFINER})", _schedule(recipe), reason)
-        return recipe
-
-    def _experts(
-        self, organs: list[str], size: Sized, seconds: float, parent: Recipe
-    ) -> Iterator[tuple[str, Configuration, Recipe]]:
-        given, spacing = self.settings.expert, size.configuration["spacing"][0]
-        labels = {organ: self.dataset.names.classes[organ] for organ in organs}
-        for group in group_experts(labels, self.fingerprint, spacing, given, seconds / size.speed.step):
-            own, recipes = zoomed(size.configuration, group.zoom), []
-            own_size = Sized(size.configuration | own, size.speed)
-            for organ in group.organs:
-                expert = Expert(organ=organ, label=labels[organ], start=given.start)
-                recipes.append(self._expert_recipe(expert, own_size, group.share * seconds, parent))
-                configuration = {"inherits_from": ISOTROPIC, "expert": expert.model_dump(), **own}
-                yield plans.expert_configuration(organ), configuration, recipes[-1]
-            self._explain_experts(group, own_size, recipes)
-
-    def _expert_recipe(self, expert: Expert, size: Sized, seconds: float, parent: Recipe) -> Recipe:
-        given, labelled = self.settings.expert, self.fingerprint.labelled
-        patches = sum(
-            size.tiles(shape.extent, round(shape.extent[0] / facts.grid.spacing[0]), self.settings.tile_step)
-            for facts in labelled
-            if (shape := facts.shapes.get(expert.label))
-        )
-        recipe = self._follower_recipe(given, size, seconds, patches, parent, expert.start)
-        brief = expert.start != "random" and recipe.steps < TRUE_LABEL_STEPS
-        if brief and all(f.complete for f in labelled) and "pseudo_weight" not in given.model_fields_set:
-            return recipe.model_copy(update={"pseudo_weight": 0.0})
-        return recipe
-
-    def _explain_experts(self, group: Group, size: Sized, recipes: list[Recipe]) -> None:
-        longest = max(recipes, key=lambda recipe: recipe.steps)
-        start = {
-            "generalist": "the generalist",
-            "new_head": "the generalist with a random head",
-            "random": "random weights",
-        }[self.settings.expert.start]
-        choice = f"{', '.join(group.organs)}: {size.configuration['spacing'][0]:g} mm, from {start}"
-        choice += "" if longest.pseudo_weight else ", on true labels alone"
-        reason = f"under {NARROW_VOXELS} of the generalist's voxels wide; " if group.zoom > 1 else ""
-        reason += f"{format_duration(sum(recipe.expected_seconds for recipe in recipes))} in all"
-        self._decide(
-            "experts", f"{choice}; up to {_schedule(longest)}", reason + _limit(longest, self.settings.expert)
-        )
-
-    def _explain_mirroring(self, recipes: dict[str, Recipe]) -> None:
-        if not any(recipe.mirror_axes for recipe in recipes.values()):
-            self._decide("mirroring", "none", "it pays off in long runs only, unless set")
-        elif self.method == "nnunet":
-            self._decide("mirroring", "along every axis", "nnU-Net's own trainer always does")
-        elif sided := self.dataset.names.sided():
-            self._decide("mirroring", "never left to right", f"{', '.join(sided)} name a side")
-        else:
-            self._decide("mirroring", "along every axis", "no structure names a side")
 
     def _explain_time(self, expected: float, budget: float) -> None:
         reason = "no budget: a full nnU-Net-length run"
@@ -433,12 +269,3 @@ class Planner:
         }
         # Through JSON, so that these plans equal the ones read back from the file.
         return Plans(json.loads(json.dumps(content)), pipeline)
-
-
-def _schedule(recipe: Recipe) -> str:
-    return f"{recipe.steps} steps of {recipe.optimizer} at {recipe.learning_rate:g}"
-
-
-def _limit(recipe: Recipe, given: StageSettings) -> str:
-    full = recipe.epochs == given.epochs and given.steps_per_epoch in ("pass", recipe.steps_per_epoch)
-    return "; its full length" if full else "; cut to its share of the budget"

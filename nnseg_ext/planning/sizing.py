@@ -16,7 +16,7 @@ from nnseg_ext.planning.configurations import (
     ConfigurationPlanner,
     ResidualPlanner,
 )
-from nnseg_ext.planning.fingerprint import Fingerprint
+from nnseg_ext.planning.fingerprint import CaseFacts, Fingerprint
 from nnseg_ext.planning.hardware import Hardware, Speed
 from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, TEACHER
 from nnseg_ext.planning.settings import Settings, StudentSettings, TeacherSettings
@@ -64,6 +64,9 @@ class Sized:
         shape = np.maximum(np.round(extent[-len(patch) :] / self.configuration["spacing"]), patch)
         tiles = math.prod(map(len, compute_steps_for_sliding_window(shape.tolist(), patch, step)))
         return tiles * slices if len(patch) == 2 else tiles
+
+    def scan_tiles(self, facts: CaseFacts, step: float) -> int:
+        return self.tiles(facts.extent, facts.shape[0], step)
 
 
 @dataclass(frozen=True)
