@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from nnseg_ext.data.dataset import Dataset
 from nnseg_ext.data.grid import LEFT_RIGHT_AXIS
 from nnseg_ext.planning import plans
@@ -19,7 +21,7 @@ from nnseg_ext.planning.plans import (
     Expert,
     Recipe,
 )
-from nnseg_ext.planning.recipes import make_recipe
+from nnseg_ext.planning.recipes import LONG_RUN_STEPS, make_recipe
 from nnseg_ext.planning.settings import (
     MethodName,
     NetworkSettings,
@@ -41,6 +43,8 @@ SEMI_SUPERVISED = {
 }
 # With a better teacher this loses Dice.
 WEAK_TEACHER_STEPS, WARY_STUDENT = 400, {"pseudo_weight": 0.3, "handover": 1.0}
+# A U-Net that sees each labelled voxel this often learns its shapes by heart. Before that, bends slow it.
+STRONG_BEND_VIEWS = 200
 NNUNET_RECIPE = {"optimizer": "sgd", "mirror": True, "deep_supervision": True}
 
 
@@ -103,6 +107,8 @@ class Scheduler:
                 "atlases", f"{configuration['spacing'][0]:g} mm", "the spacing that a network would get"
             )
             return recipe.model_copy(update={"expected_seconds": 0, "mirror_axes": ()})
+        if name == ISOTROPIC and network in ("unet", "resenc") and self.method != "nnunet":
+            recipe = self._bend_more(recipe, size)
         role = {TEACHER: "teacher", ISOTROPIC: "generalist", LOCATOR: "locator"}[name]
         origin = "" if weights == "random" else " from ImageNet"
         choice = (
@@ -113,6 +119,17 @@ class Scheduler:
         reason = f"{step_seconds:.2f} s a step, so {format_duration(recipe.expected_seconds)}"
         self.decide(f"{role} ({name})", choice, reason + _limit(recipe, given))
         return recipe
+
+    def _bend_more(self, recipe: Recipe, size: Sized) -> Recipe:
+        configuration, labelled = size.configuration, self.fingerprint.labelled
+        patches = recipe.steps * configuration["batch_size"] / (2 if self.method in SEMI_SUPERVISED else 1)
+        view = np.multiply(configuration["patch_size"], configuration["spacing"])
+        views = patches / sum(np.maximum(facts.extent / view, 1).prod() for facts in labelled)
+        is_set = "distort" in self.settings.student.model_fields_set
+        if is_set or views < STRONG_BEND_VIEWS or recipe.steps >= LONG_RUN_STEPS:
+            return recipe
+        self.decide("augmentation", "stronger bends", f"each labelled scan is seen about {views:.0f} times")
+        return recipe.model_copy(update={"distort": "strong"})
 
     def trust_less(self, student: Recipe) -> Recipe:
         if self.settings.student.model_fields_set & WARY_STUDENT.keys():
@@ -126,6 +143,8 @@ class Scheduler:
     ) -> Recipe:
         """For a stage with the generalist's network."""
         patch = size.configuration["patch_size"]
+        if parent.distort == "strong" and "distort" not in given.model_fields_set:
+            given = given.model_copy(update={"distort": "strong"})
         return make_recipe(
             given,
             seconds,

@@ -63,7 +63,7 @@ class Training(Strict):
     handover: Fraction = 0
     foreground_share: Fraction = 0.67
     augment: bool = True
-    distort: bool = True
+    distort: bool | Literal["strong"] = True
     cutout: bool = False
 
 

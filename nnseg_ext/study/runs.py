@@ -107,7 +107,7 @@ class RunPlanner:
                     yield run
 
     def _settings(self, variant: Variant, seed: int, common: dict[str, Any]) -> Settings:
-        """Unless it says otherwise, a method gets the study's common spacing, patch and width."""
+        """Unless it says otherwise, a method gets the study's common spacing, patch, bends and width."""
         spec = self.cohorts.spec
         preset, overrides = (
             variant.method.preset or spec.preset,
@@ -119,7 +119,11 @@ class RunPlanner:
         )
         if variant.method.preset or network in ("swin", "unpadded") or len(common["patch_size"]) < 3:
             return load_settings(preset, overrides)
-        pinned = [f"spacing={common['spacing'][0]}", f"student.patch={common['patch_size']}"]
+        pinned = [
+            f"spacing={common['spacing'][0]}",
+            f"student.patch={common['patch_size']}",
+            f"student.distort={str(common['nnseg']['distort']).lower()}",
+        ]
         if network in _WITH_THE_UNETS_WIDTH and "features_per_stage" in sizes:
             pinned.append(f"student.width={sizes['features_per_stage'][0]}")
         return load_settings(preset, [*pinned, *overrides])

@@ -6,8 +6,10 @@ import torch
 from nnseg_ext.training.augment import blur, enlarge, to_device, turning
 
 ODDS = 0.8
-# Standard deviations: degrees, and shares of half a patch.
-ROTATION, BEND, BEND_KNOTS = 10, 0.06, 5
+# A standard deviation, in degrees.
+ROTATION = 10
+# The standard deviation in shares of half a patch, and the knots along an edge.
+USUAL_BEND, STRONG_BEND = (0.06, 5), (0.1, 7)
 # Logarithms: the most for all axes together, and for each by itself.
 SCALE, STRETCH = 0.2, 0.15
 # Standard deviations of the gain's logarithm: over the whole patch, and from place to place.
@@ -21,12 +23,13 @@ SHORT_ODDS, SHORTEST = 0.1, 0.25
 
 
 def random_shape(
-    random: np.random.Generator, dimensions: int, turned: int, matrix: np.ndarray | None
+    random: np.random.Generator, dimensions: int, turned: int, matrix: np.ndarray | None, strong: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Another body's proportions, unless nnU-Net's `matrix` has changed them, and a smooth bend."""
     scales = np.exp(random.uniform(-SCALE, SCALE) + random.uniform(-STRETCH, STRETCH, turned))
     own = turning(dimensions, turned, random.normal(0, ROTATION, 3), scales)
-    return own if matrix is None else matrix, random.normal(0, BEND, (dimensions, *[BEND_KNOTS] * dimensions))
+    deviation, knots = STRONG_BEND if strong else USUAL_BEND
+    return own if matrix is None else matrix, random.normal(0, deviation, (dimensions, *[knots] * dimensions))
 
 
 def shade(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:

@@ -76,7 +76,9 @@ class Patches:
         )
         bend = None
         if recipe.distort and random.random() < distort.ODDS:
-            matrix, bend = distort.random_shape(random, len(self.patch), turned, matrix)
+            matrix, bend = distort.random_shape(
+                random, len(self.patch), turned, matrix, recipe.distort == "strong"
+            )
         size = (
             self.patch if matrix is None else (np.ceil(np.abs(matrix) @ self.patch).astype(int) + 2).tolist()
         )

@@ -207,6 +207,23 @@ def test_a_student_trusts_a_hurried_teacher_less_unless_told_otherwise(decide):
     assert [(each.pseudo_weight, each.handover) for each in students] == [(0.3, 1), (1, 0), (1, 0)]
 
 
+@pytest.mark.parametrize(
+    ("overrides", "student", "expert"),
+    [
+        (["student.epochs=1"], True, True),
+        (["student.epochs=90"], "strong", "strong"),
+        (["student.epochs=100"], True, True),
+        (["student.epochs=90", "student.distort=true"], True, True),
+        (["student.epochs=90", "expert.distort=false"], "strong", False),
+        (["student.epochs=1", "student.distort=strong"], "strong", "strong"),
+    ],
+)
+def test_a_short_run_that_sees_its_labels_often_bends_them_more(decide, overrides, student, expert):
+    plans = decide(H100, overrides=["spacing=2", *overrides])
+    assert (plans.recipe("3d_iso").distort, plans.recipe("expert_liver").distort) == (student, expert)
+    assert plans.recipe("2d").distort is plans.recipe("3d_locator").distort is True
+
+
 def test_intestine_preset_is_the_papers(decide):
     plans = decide(H100, preset="paper-intestine")
     assert list(plans.content["configurations"]) == ["2d", "3d_iso"]

@@ -51,6 +51,16 @@ def test_an_expert_gets_two_classes_around_its_organ(tiny):
     assert (labels == 1).flatten(1).any(dim=1).all()
 
 
+def test_strong_bends_move_the_labels_further(tiny):
+    def moved(distort):
+        usual, other = (make(tiny, "3d_iso", ["phantom00"], distort=each) for each in (True, distort))
+        return sum((usual.batch(step).labels != other.batch(step).labels).sum() for step in range(3))
+
+    assert moved(True) == 0 < moved("strong")
+    usual, strong = (distort.random_shape(np.random.default_rng(0), 3, 3, None, each)[1] for each in (0, 1))
+    assert strong.std() > 1.3 * usual.std()
+
+
 def test_the_intensity_curve_is_one_continuous_function_of_the_value():
     ramp = torch.linspace(-6, 6, 1200).expand(2, 3, -1)
     bent = distort.bend_intensities(ramp, np.random.default_rng(0))
