@@ -23,7 +23,7 @@ from nnseg_ext.planning.plans import (
     Pipeline,
     Plans,
 )
-from nnseg_ext.planning.scheduler import SEMI_SUPERVISED, WEAK_TEACHER_STEPS, Scheduler
+from nnseg_ext.planning.scheduler import SEMI_SUPERVISED, Scheduler
 from nnseg_ext.planning.settings import (
     MethodName,
     Settings,
@@ -77,8 +77,8 @@ class Planner:
             name: scheduler.network(name, size, shares[name] * training, unlabelled)
             for name, size in sized.items()
         }
-        if TEACHER in recipes and recipes[TEACHER].steps < WEAK_TEACHER_STEPS:
-            recipes[ISOTROPIC] = scheduler.trust_less(recipes[ISOTROPIC])
+        if TEACHER in recipes:
+            recipes[ISOTROPIC] = scheduler.trust_less(recipes[ISOTROPIC], recipes[TEACHER])
         configurations = {name: size.configuration for name, size in sized.items()}
         if settings.refine:
             recipes[REFINER] = scheduler.refiner(

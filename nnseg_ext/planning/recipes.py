@@ -57,8 +57,11 @@ def make_recipe(
     rate = given.learning_rate or (SGD_RATES[start] if optimizer == "sgd" else rates[is_long])
     hurried = new_head and optimizer != "sgd" and not is_long and given.learning_rate is None
     mirror = given.mirror if given.mirror is not None else bool(parent.mirror_axes) if parent else is_long
+    training = given.model_dump(include=set(Training.model_fields))
+    if parent and parent.distort == "strong" and "distort" not in given.model_fields_set:
+        training["distort"] = "strong"
     return Recipe(
-        **given.model_dump(include=set(Training.model_fields)),
+        **training,
         epochs=epochs,
         steps_per_epoch=per_epoch,
         optimizer=optimizer,

@@ -131,8 +131,11 @@ class Scheduler:
         self.decide("augmentation", "stronger bends", f"each labelled scan is seen about {views:.0f} times")
         return recipe.model_copy(update={"distort": "strong"})
 
-    def trust_less(self, student: Recipe) -> Recipe:
-        if self.settings.student.model_fields_set & WARY_STUDENT.keys():
+    def trust_less(self, student: Recipe, teacher: Recipe) -> Recipe:
+        if (
+            teacher.steps >= WEAK_TEACHER_STEPS
+            or self.settings.student.model_fields_set & WARY_STUDENT.keys()
+        ):
             return student
         reason = f"a teacher with under {WEAK_TEACHER_STEPS} steps is soon worse than its student"
         self.decide("trust", "pseudo-labels count less, and give way to entropy minimisation", reason)
@@ -143,8 +146,6 @@ class Scheduler:
     ) -> Recipe:
         """For a stage with the generalist's network."""
         patch = size.configuration["patch_size"]
-        if parent.distort == "strong" and "distort" not in given.model_fields_set:
-            given = given.model_copy(update={"distort": "strong"})
         return make_recipe(
             given,
             seconds,
