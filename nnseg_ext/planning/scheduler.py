@@ -43,8 +43,9 @@ SEMI_SUPERVISED = {
 }
 # With a better teacher this loses Dice.
 WEAK_TEACHER_STEPS, WARY_STUDENT = 400, {"pseudo_weight": 0.3, "handover": 1.0}
-# A U-Net that sees each labelled voxel this often learns its shapes by heart. Before that, bends slow it.
-STRONG_BEND_VIEWS = 200
+# A U-Net that sees each labelled voxel this often learns its shapes by heart. Before that, bends slow it,
+# or help some structures at the cost of others.
+STRONG_BEND_VIEWS = 400
 NNUNET_RECIPE = {"optimizer": "sgd", "mirror": True, "deep_supervision": True}
 
 
