@@ -15,6 +15,8 @@ MAX_EDGE_VOXELS = 64
 ORGAN_COVERAGE, CASE_COVERAGE = 0.995, 0.9
 # A pseudo-label this many times larger or smaller than the usual organ is a mistake, and gets no vote.
 MAX_VOLUME_RATIO = 3.0
+# A teacher misses the same parts in every scan, so its labels agree better than patients do.
+PSEUDO_MARGIN_FACTOR = 2.0
 # Shares of an organ's size: the least error between centres, and the margin with no case to leave out.
 MIN_DEVIATION, UNCALIBRATED_MARGIN = 0.15, 0.25
 
@@ -39,7 +41,8 @@ def build_atlas(examples: Sequence[Example], spacing: float, slack: float) -> At
             (organ, placements[case][label].centre if label in placements[case] else organ.centre)
             for case, organ in organs.items()
         ]
-        maps[label] = replace(maps[label], margin=_calibrate(maps[label], placed) + slack)
+        factor = 1 if any(examples[case].trusted for case in organs) else PSEUDO_MARGIN_FACTOR
+        maps[label] = replace(maps[label], margin=factor * _calibrate(maps[label], placed) + slack)
     return atlas
 
 

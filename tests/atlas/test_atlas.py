@@ -87,6 +87,15 @@ def test_a_wild_pseudo_label_gets_no_vote(examples, atlas):
     assert np.array_equal(voted.maps[KIDNEY].probability, atlas.maps[KIDNEY].probability)
 
 
+def test_pseudo_labels_alone_get_a_wider_margin(examples, atlas):
+    guessed = [replace(each, trusted=False) for each in examples]
+    alone, helped = (
+        build_atlas(voters, spacing=6, slack=6).maps[KIDNEY].margin
+        for voters in (guessed, [examples[0], *guessed[1:]])
+    )
+    assert alone > helped == atlas.maps[KIDNEY].margin
+
+
 def test_one_case_is_enough(examples):
     classes, frame, organs = patient(20)
     single = build_atlas(examples[:1], spacing=6, slack=6)
