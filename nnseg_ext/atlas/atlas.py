@@ -13,7 +13,7 @@ from scipy import ndimage
 
 from nnseg_ext.atlas.organs import Organ, look_up
 from nnseg_ext.data.files import Readable, require_version, staged
-from nnseg_ext.data.grid import Box, bounding_box
+from nnseg_ext.data.grid import Box, bounding_box, whole
 from nnseg_ext.planning.frame import Frame
 
 FORMAT_VERSION = 1
@@ -47,11 +47,14 @@ class OrganMap:
     """Millimetres beyond the non-zero probabilities that an unseen organ may reach."""
     volume: float
 
-    def on_frame(self, frame: Frame, centre: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
-        """The probabilities, or other values on a grid with the same middle, over a whole frame."""
+    def on_frame(
+        self, frame: Frame, centre: np.ndarray, values: np.ndarray | None = None, box: Box | None = None
+    ) -> np.ndarray:
+        """The probabilities, or other values on a grid with the same middle, over a frame or a box of it."""
         values = self.probability if values is None else values
         positions = [
-            frame.origin[axis] + frame.spacing[axis] * np.arange(frame.shape[axis]) for axis in range(3)
+            frame.origin[axis] + frame.spacing[axis] * np.arange(side.start, side.stop)
+            for axis, side in enumerate(box or whole(frame.shape))
         ]
         return look_up(
             values,

@@ -141,6 +141,8 @@ class Segmenter:
             )
             if (found := bounding_box(odds > 0, margin=1)) is None:
                 return None
+            on_map = organ_map.on_frame(frame, placement.centre, box=inside(found, box)) > 0
+            odds[found][_look_alikes(odds[found] > 0, on_map)] = RULED_OUT
             # Only the main piece counts: a speck at the edge says nothing about the organ.
             main = largest_piece(odds[found] > 0)
             if not (main & ndimage.binary_dilation(~allowed[found])).any():
@@ -154,6 +156,13 @@ class Segmenter:
         values = torch.from_numpy(odds[near])[None].to(prepared.image.device)
         fine, scan_box = frame.to_scan(values, inside(near, box))
         return Claim(label, scan_box, fine[0].sigmoid_().cpu().numpy())
+
+
+def _look_alikes(mask: np.ndarray, on_map: np.ndarray) -> np.ndarray:
+    """The pieces that miss the map, if another meets it. One of them could win as the largest component."""
+    pieces, _ = ndimage.label(mask, np.ones((3,) * mask.ndim))
+    meeting = np.unique(pieces[mask & on_map])
+    return mask & ~np.isin(pieces, meeting) if meeting.size else np.zeros_like(mask)
 
 
 def _with_rim(region: Region, shape: tuple[int, ...]) -> tuple[Box, np.ndarray]:

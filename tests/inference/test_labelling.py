@@ -116,3 +116,15 @@ def test_an_expert_stays_in_its_region_which_grows_when_touched(radius):
     )
     assert np.array_equal(fuse(Labelling.empty(SHAPE), (), [claim]), organ)
     assert (claim.probability.size < 15**3) == (radius == 3)
+
+
+@pytest.mark.parametrize("on_map", [True, False])
+def test_a_piece_in_the_margin_counts_only_if_none_is_on_the_map(on_map):
+    organ, neighbour = ball(SHAPE, (8, 8, 8), 3), ball(SHAPE, (15, 15, 15), 4)
+    image = torch.from_numpy(np.where((organ & on_map) | neighbour, 5, -5)).float()[None]
+    prepared = Prepared(image, Frame(SHAPE, (1, 1, 1), whole(SHAPE), SHAPE))
+    organ_map = OrganMap(ball((7, 7, 7), (3, 3, 3), 3).astype(np.float32), spacing=1, margin=13, volume=100)
+    claim = Segmenter.claim(
+        SimpleNamespace(window=window()), prepared, 1, organ_map, Placement(np.full(3, 8.5))
+    )
+    assert np.array_equal(fuse(Labelling.empty(SHAPE), (), [claim]), organ if on_map else neighbour)
