@@ -49,6 +49,12 @@ def thin(source: Path, first: int, every: int, target: Path) -> Path:
     return target
 
 
+def stage_folders(model: Path) -> dict[str, Path]:
+    results = Path(f"{model}.work") / "nnUNet_results"
+    stages = {stage: folder for stage, pattern in STAGES.items() for folder in results.glob(f"*/{pattern}")}
+    return stages | {"final": model}
+
+
 def main(
     data: Path,
     split: str,
@@ -57,38 +63,32 @@ def main(
     test_set: str | None = None,
     baseline: bool = typer.Option(False, help="Give the whole budget to one U-Net on the labels alone."),
     settings: Annotated[list[str] | None, typer.Option("--set", help="As for `nnseg run`.")] = None,
+    seeds: Annotated[list[int] | None, typer.Option("--seed", help="Repeat it to average runs.")] = None,
 ) -> None:
     cases = json.loads((data / "splits.json").read_text())[split]
     training, testing = data / cases["data"], data / (test_set or cases["data"])
     names = ["--names", training / "labels.json"]
     images, labels = (link(training / kind, cases["labeled"], out / kind) for kind in ("images", "labels"))
-    options = [*names, "--budget", budget, "--out", out / "model"]
+    options = [*names, "--budget", budget]
     options += [f"--set={each}" for each in (*(BASELINE if baseline else ()), *(settings or ()))]
     if every := cases.get("keep_every_nth_axial_slice"):
         labels = thin(labels, cases["first_kept_slice"], every, out / "sparse")
         options.append("--sparse")
     if cases.get("unlabeled") and not baseline:
         options += ["--unlabeled", link(training / "images", cases["unlabeled"], out / "unlabeled")]
-    nnseg("run", images, "--labels", labels, *options)
-
     scans, truth = (
         link(testing / kind, cases["test"], out / f"test_{kind}") for kind in ("images", "labels")
     )
-    results = out / "model.work" / "nnUNet_results"
-    models = {stage: folder for stage, pattern in STAGES.items() for folder in results.glob(f"*/{pattern}")}
-    models["final"] = out / "model"
-    for stage, model in models.items():
-        nnseg("predict", model, scans, out / stage, "--overwrite")
-    nnseg(
-        "evaluate",
-        truth,
-        *(out / stage for stage in models),
-        *names,
-        "--images",
-        scans,
-        "--out",
-        out / "scores",
-    )
+
+    predictions = []
+    runs = {f"_seed{seed}": [f"--set=seed={seed}"] for seed in seeds or ()} or {"": []}
+    for ending, seeded in runs.items():
+        model = out / f"model{ending}"
+        nnseg("run", images, "--labels", labels, *options, *seeded, "--out", model)
+        for stage, folder in stage_folders(model).items():
+            predictions.append(out / f"{stage}{ending}")
+            nnseg("predict", folder, scans, predictions[-1], "--overwrite")
+    nnseg("evaluate", truth, *predictions, *names, "--images", scans, "--out", out / "scores")
 
 
 if __name__ == "__main__":
