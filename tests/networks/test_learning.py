@@ -14,10 +14,11 @@ NETWORKS = {
     "teacher-swin_light": [*FLAT, "width=12"],
     "teacher-swin": [*FLAT, "width=12"],
     "teacher-transunet": [*FLAT, "width=6"],
-    "teacher-utnet": [*FLAT, "width=4"],
+    "teacher-utnet": [*FLAT, "width=4", "steps_per_epoch=80"],
     "student-unet": ["width=4"],
     "student-resenc": ["width=4"],
-    "student-unet2d": ["width=4"],
+    # Instance norm makes an empty slice's noise look like a ball, which takes longer to unlearn.
+    "student-unet2d": ["width=4", "steps_per_epoch=120"],
     "student-swin": ["width=12", "batch=4"],
     "student-swin3d": ["width=11"],
     "student-swinunetr": ["width=4", "steps_per_epoch=12"],
