@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 from nnseg_ext.data.grid import Box, relative
-from nnseg_ext.networks.devices import mixed_precision
+from nnseg_ext.networks.devices import low_precision, mixed_precision
 
 GAUSSIAN_SIGMA = 1 / 8
 # Voxels in a batch of tiles: enough to fill a GPU, and few enough for a processor's cache.
@@ -55,7 +55,8 @@ class SlidingWindow:
         tiles = list(product(*corners))
         # An image that did not fit on the device leaves no room for batches either.
         room = BATCH_VOXELS.get(self.device.type, 0) if image.device.type == self.device.type else 0
-        size = max(room // math.prod(self.patch), 1)
+        # In float32, torch gives one small tile alone a slower convolution than it gives two.
+        size = max(room * (1 if low_precision(self.device) else 2) // math.prod(self.patch), 1)
         for index in range(0, len(tiles), size):
             batch = tiles[index : index + size]
             patches = torch.stack([self._crop(image, seen, corner, edges) for corner in batch])
