@@ -30,10 +30,6 @@ class Region:
     box: Box
     mask: np.ndarray
 
-    @classmethod
-    def filling(cls, box: Box) -> "Region":
-        return cls(box, np.ones([side.stop - side.start for side in box], bool))
-
 
 @dataclass(frozen=True)
 class Placement:
@@ -65,9 +61,9 @@ class OrganMap:
             [(positions[axis] - centre[axis]) / self.spacing + values.shape[axis] // 2 for axis in range(3)],
         )
 
-    def region(self, frame: Frame, placement: Placement) -> Region | None:
+    def region(self, frame: Frame, placement: Placement, growth: float = 0) -> Region | None:
         """None if all of it is out of view."""
-        reach = (self.margin + placement.doubt) / self.spacing
+        reach = (self.margin + placement.doubt + growth) / self.spacing
         allowed = ndimage.distance_transform_edt(np.pad(self.probability, int(reach) + 1) == 0) <= reach
         mask = self.on_frame(frame, placement.centre, allowed)
         box = bounding_box(mask)

@@ -1,7 +1,6 @@
 """One trained stage, applied to scans. Validation, pseudo-labels and `nnseg predict` all use this."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -25,8 +24,8 @@ from nnseg_ext.planning.resampling import CPU
 
 log = logging.getLogger(__name__)
 
-# While a find touches its region's edge, the next region is the box around it, with so many margins to spare.
-GROWTH = (1, 2)
+# A region that its organ touches grows by these multiples of its margin, one after another.
+GROWTH = (0, 1, 3)
 # The logit of an organ outside its region, and the one below which its probability is given as 0.
 RULED_OUT = -20.0
 NEGLIGIBLE = -4.0
@@ -130,9 +129,10 @@ class Segmenter:
     ) -> Claim | None:
         """As an expert: look for the organ inside its atlas region. None if it is not there."""
         frame = prepared.frame
-        if (region := organ_map.region(frame, placement)) is None:
-            return None
-        for multiple in (*GROWTH, None):
+        for multiple in GROWTH:
+            region = organ_map.region(frame, placement, growth=multiple * organ_map.margin)
+            if region is None:
+                return None
             logits = self.window.logits(prepared.image, region.box).float().cpu()
             box, allowed = _with_rim(region, frame.shape)
             odds = np.full(allowed.shape, RULED_OUT, np.float32)
@@ -145,11 +145,8 @@ class Segmenter:
             odds[found][_look_alikes(odds[found] > 0, on_map)] = RULED_OUT
             # Only the main piece counts: a speck at the edge says nothing about the organ.
             main = largest_piece(odds[found] > 0)
-            if multiple is None or not (main & ndimage.binary_dilation(~allowed[found])).any():
+            if not (main & ndimage.binary_dilation(~allowed[found])).any():
                 break
-            reach = math.ceil(multiple * organ_map.margin / frame.spacing.min())
-            kept = inside(bounding_box(odds > 0) or found, box)
-            region = Region.filling(grown(kept, reach, frame.shape))
         speck = min(SPECK_VOXELS * organ_map.spacing**3, SPECK_SHARE * organ_map.volume)
         if main.sum() * frame.spacing.prod() < speck:
             return None

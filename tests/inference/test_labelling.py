@@ -118,25 +118,6 @@ def test_an_expert_stays_in_its_region_which_grows_when_touched(radius):
     assert (claim.probability.size < 15**3) == (radius == 3)
 
 
-@pytest.mark.parametrize(("tip", "followed"), [(52, 52), (58, 58), (79, 61)])
-def test_an_organ_is_followed_for_three_margins_and_not_around_all_of_its_map(tip, followed):
-    shape, boxes = (80, 80, 80), []
-    organ = ball(shape, (40, 40, 40), 2)
-    organ[39:42, 39:42, 40:tip] = True
-    image = torch.from_numpy(np.where(organ, 5, -5)).float()[None]
-    watched = SimpleNamespace(logits=lambda image, box: boxes.append(box) or window().logits(image, box))
-    claim = Segmenter.claim(
-        SimpleNamespace(window=watched),
-        Prepared(image, Frame(shape, (1, 1, 1), whole(shape), shape)),
-        1,
-        OrganMap(ball((9, 9, 9), (4, 4, 4), 4).astype(np.float32), spacing=1, margin=4, volume=100),
-        Placement(np.full(3, 40.5)),
-    )
-    organ[:, :, followed:] = False
-    assert np.array_equal(fuse(Labelling.empty(shape), (), [claim]), organ)
-    assert len(boxes) > 1 and all(box[0].start >= 40 - 2 - 8 for box in boxes)
-
-
 @pytest.mark.parametrize("on_map", [True, False])
 def test_a_piece_in_the_margin_counts_only_if_none_is_on_the_map(on_map):
     organ, neighbour = ball(SHAPE, (8, 8, 8), 3), ball(SHAPE, (15, 15, 15), 4)
