@@ -55,7 +55,7 @@ class SlidingWindow:
         tiles = list(product(*corners))
         # An image that did not fit on the device leaves no room for batches either.
         room = BATCH_VOXELS.get(self.device.type, 0) if image.device.type == self.device.type else 0
-        # In float32, torch gives one small tile alone a slower convolution than it gives two.
+        # In float32, torch gives one small tile alone a slower convolution than it gives a batch.
         size = max(room * (1 if low_precision(self.device) else 2) // math.prod(self.patch), 1)
         for index in range(0, len(tiles), size):
             batch = tiles[index : index + size]

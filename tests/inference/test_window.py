@@ -45,8 +45,9 @@ def test_folds_are_averaged():
 
 def test_slabs_come_while_the_window_is_still_near_the_scans_start():
     network = Counted(nn.Conv3d(1, 2, 1))
-    slabs = SlidingWindow([network], [32, 64, 64], CPU).slabs(
-        torch.zeros(1, 2000, 64, 64), whole((2000, 64, 64))
+    # Tiles too large to go in batches, in any number format.
+    slabs = SlidingWindow([network], [32, 80, 80], CPU).slabs(
+        torch.zeros(1, 2000, 80, 80), whole((2000, 80, 80))
     )
     assert next(slabs).shape[1] <= 16 and network.tiles == 1
     assert sum(slab.shape[1] for slab in slabs) >= 2000 - 16 and network.tiles == 124
