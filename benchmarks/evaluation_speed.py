@@ -18,10 +18,10 @@ import typer
 from monai import metrics
 from scipy import ndimage
 
-from nnseg_ext.data.discovery import find_labels
 from nnseg_ext.data.grid import bounding_box
+from nnseg_ext.data.labels import Labels
 from nnseg_ext.data.names import Names
-from nnseg_ext.data.volumes import Volume
+from nnseg_ext.data.volumes import Volume, image_files
 from nnseg_ext.evaluation.scores import score_case
 from nnseg_ext.evaluation.tolerances import tolerances
 
@@ -29,7 +29,7 @@ Tool = Callable[[Volume, np.ndarray, Names], object]
 
 
 def ours(truth: Volume, guess: np.ndarray, names: Names) -> object:
-    return score_case(truth, guess, names, tolerances(names, {}))
+    return score_case(Labels(truth), Labels(Volume(guess, truth.grid)), names, tolerances(names, {}))
 
 
 def deepmind(truth: Volume, guess: np.ndarray, names: Names) -> object:
@@ -78,7 +78,7 @@ def spoiled(guess: np.ndarray, classes: int) -> dict[str, np.ndarray]:
 
 
 def main(labels: Path, predictions: Path, names: Path) -> None:
-    structures, predicted = Names.read(names), find_labels(predictions)
+    structures, predicted = Names.read(names), image_files(predictions)
 
     def compare(title: str, truth: Volume, guess: np.ndarray, *peers: Tool) -> None:
         seconds = []
@@ -90,7 +90,7 @@ def main(labels: Path, predictions: Path, names: Path) -> None:
         print(title, f"{ratio:.1f}x", *(f"{each:.2f} s" for each in seconds), sep=" | ", flush=True)
 
     print("input | faster peer / nnseg | nnseg | surface-distance | MONAI")
-    truths = {case: structures.read_labels(file) for case, file in find_labels(labels).items()}
+    truths = {case: structures.read_labels(file) for case, file in image_files(labels).items()}
     for case, truth in sorted(truths.items(), key=lambda item: -item[1].voxels.size):
         guess = structures.read_labels(predicted[case], on=truth.grid).voxels
         compare(case, truth, guess, deepmind, monai)

@@ -12,7 +12,7 @@ from processes import measure
 
 from nnseg_ext.data.phantoms import make_phantom, write_cohort
 from nnseg_ext.data.volumes import write_volume
-from nnseg_ext.pipeline.run import work_folder
+from nnseg_ext.data.workspace import work_folder
 
 SPACING, ANATOMIES = 12, 20
 

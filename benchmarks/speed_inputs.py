@@ -13,12 +13,13 @@ from scipy import ndimage
 
 from nnseg_ext.data.files import read_json, write_json
 from nnseg_ext.data.grid import Grid
+from nnseg_ext.data.outputs import Output
 from nnseg_ext.data.phantoms import NAMES, make_phantom
 from nnseg_ext.data.volumes import read_scan, write_volume
 from nnseg_ext.inference.checkpoints import FINAL, write_checkpoint
 from nnseg_ext.inference.folder import DESCRIPTION, open_model, save_model
 from nnseg_ext.networks.build import Weights, build_network, start_at_priors
-from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, Plans, expert_configuration
+from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, Plans
 
 
 def write_phantoms(folder: Path, count: int = 4) -> None:
@@ -82,7 +83,7 @@ def write_enlarged_model(model: Path, folder: Path, full: Plans) -> None:
         configurations = plans.content["configurations"]
         configurations[ISOTROPIC] = full.configuration(ISOTROPIC)
         # The planner zooms no expert in on so fine a generalist.
-        for name in map(expert_configuration, plans.pipeline.experts):
+        for name in map(plans.expert_configuration, plans.pipeline.experts):
             configurations[name] = {
                 key: configurations[name][key] for key in ("inherits_from", "expert", "nnseg")
             }
@@ -95,4 +96,4 @@ def write_enlarged_model(model: Path, folder: Path, full: Plans) -> None:
         parts = trained.parts.model_copy(update={"base": ISOTROPIC, "experts": plans.pipeline.experts})
         facts = {key: stored.manifest[key] for key in ("origin", "folds", "runs")}
         enlarged = replace(trained, parts=parts, weights=weights)
-        save_model(folder, enlarged, facts, read_json(model / DESCRIPTION), "")
+        save_model(Output(folder, "train"), enlarged, facts, read_json(model / DESCRIPTION), "")

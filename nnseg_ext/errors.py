@@ -1,7 +1,14 @@
 """The error that users see without a traceback."""
 
+import logging
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+MAX_LISTED = 5
 
 
 class InputError(Exception):
@@ -17,13 +24,33 @@ class DiskFullError(OSError):
 
 
 class Problems:
-    """Gathers input errors, so that one run reports every bad case."""
+    """Gathers input errors, so that one run reports every bad case, and the entries that it leaves out."""
 
     def __init__(self) -> None:
         self.messages: list[str] = []
+        self.skipped: dict[Path, str] = {}
 
     def add(self, message: str) -> None:
         self.messages.append(message)
+
+    def skip(self, entry: Path, reason: str) -> None:
+        self.skipped.setdefault(entry, reason)
+
+    def report_skipped(self) -> None:
+        """One line for each reason."""
+        by_reason = defaultdict(list)
+        for entry, reason in self.skipped.items():
+            by_reason[reason].append(entry)
+        for reason, entries in by_reason.items():
+            crowded = Counter(entry.parent for entry in entries)
+            shown = list(
+                dict.fromkeys(
+                    f"{crowded[e.parent]} in {e.parent}" if crowded[e.parent] > MAX_LISTED else str(e)
+                    for e in entries
+                )
+            )
+            more = f", and {len(shown) - MAX_LISTED} more" if len(shown) > MAX_LISTED else ""
+            log.warning(f"Skipped ({reason}): {', '.join(shown[:MAX_LISTED])}{more}")
 
     @contextmanager
     def caught(self) -> Iterator[None]:

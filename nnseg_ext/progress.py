@@ -47,5 +47,9 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
         table.add_row(*row)
     # A log file has no width to respect.
     output = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
-    output.print(title, style="bold")
-    output.print(table)
+    with output.capture() as drawn:
+        output.print(title, style="bold")
+        output.print(table)
+    # A pipe's encoding may lack a name's letters.
+    output.file.write(drawn.get().encode(output.encoding, "replace").decode(output.encoding))
+    output.file.flush()

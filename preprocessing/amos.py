@@ -6,14 +6,13 @@ python amos.py amos22 --id 501 --name AMOS
 from pathlib import Path
 
 from nnseg_ext.cli.script import convert_from
-from nnseg_ext.data.public import decathlon_names
 from nnseg_ext.data.sources import Sources
 
 LAST_CT = "amos_0500"
 
 
 def sources(root: Path) -> Sources:
-    names = decathlon_names(root)
+    names = root / "dataset.json"
     return Sources(
         root / "imagesTr", root / "labelsTr", names, sparse=False, include=lambda case: case <= LAST_CT
     )

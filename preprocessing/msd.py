@@ -7,14 +7,13 @@ from pathlib import Path
 
 from nnseg_ext.cli.script import convert_from
 from nnseg_ext.data.files import read_json
-from nnseg_ext.data.public import decathlon_names
 from nnseg_ext.data.sources import Sources
 
 
 def sources(root: Path) -> Sources:
     channels = [name for _, name in sorted(read_json(root / "dataset.json").get("modality", {}).items())]
     return Sources(
-        root / "imagesTr", root / "labelsTr", decathlon_names(root), sparse=False, channels=channels
+        root / "imagesTr", root / "labelsTr", root / "dataset.json", sparse=False, channels=channels
     )
 
 

@@ -11,7 +11,7 @@ from nnseg_ext.data.tables import read_table
 
 
 def sources(root: Path) -> Sources:
-    rows = read_table(root / "meta.csv", {"image_id": (), "split": ()})
+    rows = read_table(root / "meta.csv", {"image_id": (), "split": ()}, unused=".*")
     training = {row["image_id"] for row in rows if row["split"] != "test"}
     return Sources(root, root, sparse=False, channels=["CT"], include=training.__contains__)
 

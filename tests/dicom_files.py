@@ -2,7 +2,7 @@
 
 import nibabel as nib
 import numpy as np
-from pydicom import Dataset, uid
+from pydicom import Dataset, config, dcmread, uid
 from pydicom.dataset import FileMetaDataset
 
 PATIENT = {"PatientName": "Phantom^Secret", "PatientBirthDate": "19310203", "PatientSex": "O"}
@@ -67,18 +67,57 @@ def write_series(folder, voxels, affine, series=1, syntax=uid.ExplicitVRLittleEn
     return files
 
 
+def write_multi_frame(file, slices, syntax=uid.ExplicitVRLittleEndian):
+    """The slice files of `write_series` as one enhanced CT, with its frames in their names' order."""
+    frames = [dcmread(each) for each in sorted(slices)]
+    image, pixels = frames[0], b"".join(frame.PixelData for frame in frames)
+    image.PerFrameFunctionalGroupsSequence = [
+        item(PlanePositionSequence=[item(ImagePositionPatient=frame.ImagePositionPatient)])
+        for frame in frames
+    ]
+    shared = {
+        "PlaneOrientationSequence": ["ImageOrientationPatient"],
+        "PixelMeasuresSequence": ["PixelSpacing", "SliceThickness"],
+        "PixelValueTransformationSequence": ["RescaleSlope", "RescaleIntercept"],
+    }
+    groups = {name: [item(**{key: image.pop(key).value for key in keys})] for name, keys in shared.items()}
+    del image.ImagePositionPatient
+    image.update(
+        {"SOPClassUID": uid.EnhancedCTImageStorage, "NumberOfFrames": len(frames), "PixelData": pixels}
+    )
+    image.SharedFunctionalGroupsSequence = [item(**groups)]
+    return write(image, file, syntax)
+
+
+def change(file, **attributes):
+    """None removes an attribute."""
+    image = dcmread(file)
+    with config.disable_value_validation():
+        for key, value in attributes.items():
+            image.pop(key, None) if value is None else setattr(image, key, value)
+        image.save_as(file)
+
+
+def square(first, last, z):
+    """An outline around these pixels, where DICOM's coordinates are the indices."""
+    low, high = first - 0.5, last + 0.5
+    return [(low, low, z), (high, low, z), (high, high, z), (low, high, z)]
+
+
 def write_structure_set(file, regions, series=1):
-    """`regions` holds (name, outlines), with each outline as points in DICOM's coordinates."""
+    """`regions` holds (name, outlines). An outline is points in DICOM's coordinates, or a type and those."""
     frame = f"{UID_ROOT}{series}.3"
     study = item(RTReferencedSeriesSequence=[item(SeriesInstanceUID=f"{UID_ROOT}{series}.2")])
     contours = [
         [
             item(
-                ContourGeometricType="CLOSED_PLANAR",
+                ContourGeometricType=kind,
                 NumberOfContourPoints=len(points),
                 ContourData=np.ravel(points).astype(float).tolist(),
             )
-            for points in outlines
+            for kind, points in (
+                each if isinstance(each[0], str) else ("CLOSED_PLANAR", each) for each in outlines
+            )
         ]
         for _, outlines in regions
     ]

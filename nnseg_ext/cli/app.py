@@ -5,6 +5,7 @@ import gc
 import os
 import re
 import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -23,14 +24,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Images = Annotated[Path, Argument(exists=True, help="Folder of scans: NIfTI, NRRD, MHA or DICOM series.")]
+Images = Annotated[
+    Path, Argument(exists=True, help="Folder of scans: NIfTI, NRRD, MetaImage or DICOM series.")
+]
 _LABELS = Option(exists=True, help="Folder of label maps, mask folders, .seg.nrrd, DICOM-SEG or RTSTRUCT.")
 NamesFile = Annotated[
     Path | None,
     Option(
         exists=True,
         dir_okay=False,
-        help='JSON or CSV, such as {"liver": 6}. Optional if the labels have names.',
+        help='JSON, CSV or a viewer\'s label file, such as {"liver": 6}. Optional if the labels have names.',
     ),
 ]
 Cases = Annotated[
@@ -50,6 +53,12 @@ Slices = Annotated[
 ]
 Channels = Annotated[
     str | None, Option(help="Channel names, such as T1,T2. Default: CT or MR, by the values.")
+]
+Orientation = Annotated[
+    str | None,
+    Option(
+        metavar="AXES", help="Where the stored axes point, such as LPS, in files whose header does not say."
+    ),
 ]
 Dataset = Annotated[str, Argument(help="The data set's id or folder name.")]
 Preset = Annotated[str | None, Option(help="paper-intestine, paper-japa, demo, or a TOML file.")]
@@ -108,6 +117,7 @@ def run(
     channels: Channels = None,
     cases: Cases = None,
     renumber: Renumber = False,
+    orientation: Orientation = None,
     budget: Budget = None,
     preset: Preset = None,
     overrides: Overrides = None,
@@ -121,7 +131,7 @@ def run(
     from nnseg_ext.pipeline import run
 
     sources = Sources(images, labels, names, unlabeled, sparse, slices, _listed(channels), cases, renumber)
-    run.run(sources, out, settings, seconds, device)
+    run.run(replace(sources, orientation=orientation), out, settings, seconds, device)
 
 
 @app.command()
@@ -141,6 +151,7 @@ def convert(
     channels: Channels = None,
     cases: Cases = None,
     renumber: Renumber = False,
+    orientation: Orientation = None,
     keep_cases: Annotated[
         int | None, Option(min=1, help="Hide the labels of all but this many cases.")
     ] = None,
@@ -166,6 +177,7 @@ def convert(
     given |= {
         "channels": _listed(channels),
         "renumber": renumber,
+        "orientation": orientation,
         "keep_cases": keep_cases,
         "keep_every": keep_every,
     }
@@ -271,7 +283,7 @@ def predict(
     tta: Annotated[bool, Option(help="Average over the mirrorings that the model trained with.")] = True,
     exact: Annotated[bool, Option("--exact", help="Compute in float32, and skip no tile.")] = False,
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace results that exist, finished ones too.")
+        bool, Option("--overwrite", help="Replace earlier results, unless edited since.")
     ] = False,
     file_format: Annotated[
         Literal["nifti", "nrrd", "seg.nrrd", "dicom-seg", "rtstruct"],
@@ -280,13 +292,29 @@ def predict(
     probabilities: Annotated[
         bool, Option("--probabilities", help="Also write each structure's, as NIfTI.")
     ] = False,
+    orientation: Orientation = None,
+    trained_orientation: Annotated[
+        str | None,
+        Option(metavar="AXES", help="How a plain nnU-Net model's training scans were stored, such as LPS."),
+    ] = None,
     device: Device = None,
 ) -> None:
     """Segment scans. Each result is on its scan's grid, with your label values."""
     from nnseg_ext.inference import predict
 
     predict.predict(
-        model, scans, output, _listed(organs), tta, exact, device, overwrite, file_format, probabilities
+        model,
+        scans,
+        output,
+        _listed(organs),
+        tta,
+        exact,
+        device,
+        overwrite,
+        file_format,
+        probabilities,
+        orientation=orientation,
+        trained_orientation=trained_orientation,
     )
 
 
@@ -311,6 +339,7 @@ def evaluate(
     tolerance: Annotated[
         list[str] | None, Option(metavar="NAME=MM", help="A structure's NSD tolerance; repeatable.")
     ] = None,
+    orientation: Orientation = None,
 ) -> None:
     """Score and rank methods against references, and write tables and a report."""
     millimetres = {}
@@ -331,6 +360,7 @@ def evaluate(
         images=images,
         rank_by=rank_by,
         tolerance_mm=millimetres,
+        orientation=orientation,
     )
 
 
@@ -342,12 +372,13 @@ def atlas(
         list[Path] | None,
         Option(exists=True, help="Place it on this scan; once per channel."),
     ] = None,
+    orientation: Orientation = None,
     device: Device = None,
 ) -> None:
     """Write a model's atlas as NIfTI, to look at."""
     from nnseg_ext.inference.atlas_files import write_atlas
 
-    for file in write_atlas(model, output, scan, device):
+    for file in write_atlas(model, output, scan, device, orientation):
         typer.echo(file)
 
 
@@ -358,7 +389,19 @@ def env() -> None:
         typer.echo(f"export {name}={shlex.quote(value)}")
 
 
+def use_utf8() -> None:
+    """An ASCII locale lets no accent be printed or name a file, so start again in UTF-8 mode."""
+    if sys.getfilesystemencoding() == "ascii":
+        os.execve(
+            sys.executable,
+            [sys.executable, "-X", "utf8", *sys.orig_argv[1:]],
+            os.environ | {"PYTHONUTF8": "1"},
+        )
+
+
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:
+        use_utf8()
     # Imports make a million lasting objects, which the collector would search again and again, and at exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

@@ -20,9 +20,10 @@ class CaseNote:
     """Structures that the patient does not have."""
 
 
-def read_case_table(file: Path, names: Names) -> dict[str, CaseNote]:
+def read_case_table(file: Path, names: Names, unused: str = "source") -> dict[str, CaseNote]:
+    """`unused` matches the headings of columns that have no effect."""
     notes: dict[str, CaseNote] = {}
-    for row in read_table(file, _COLUMNS):
+    for row in read_table(file, _COLUMNS, unused):
         if not row["case"]:
             raise InputError(f"{file}: the row {list(row.values())} names no case.")
         try:

@@ -13,16 +13,16 @@ import numpy as np
 
 from nnseg_ext.data import dataset
 from nnseg_ext.data.case_table import CASES_TABLE
-from nnseg_ext.data.files import RECORDS, remembered, stamps, write_json
-from nnseg_ext.data.grid import Grid
-from nnseg_ext.data.labels import Labels, read_ahead, read_labels
+from nnseg_ext.data.files import RECORDS, remembered, write_json
+from nnseg_ext.data.formats.nifti import without_conflict
+from nnseg_ext.data.labels import Labels, LabelSource, read_label_map, read_labels
 from nnseg_ext.data.locks import LOCK, locked
-from nnseg_ext.data.names import Names, slug
+from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import SourceCase, Sources, gather
 from nnseg_ext.data.sparse import annotated_slices, keep_every_nth_slice, mark_unannotated
+from nnseg_ext.data.straightening import Straightening
 from nnseg_ext.data.summary import Converted, print_summary
 from nnseg_ext.data.tables import write_table
-from nnseg_ext.data.tilt import Tilt
 from nnseg_ext.data.volumes import in_hounsfield_units, read_scan, write_volume
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError, Problems
@@ -56,8 +56,8 @@ def convert(
     with locked(draft):
 
         def write(case: SourceCase) -> Converted | None:
-            files = stamps([*case.images, *filter(None, [case.label])])
-            source = [files, case.slices, vars(case.note), vars(names), sources.sparse, sources.keep_every]
+            options = [sources.sparse, sources.keep_every, sources.orientation]
+            source = [case.stamps(), case.slices, vars(case.note), vars(names), *options]
             with problems.caught():
                 converted = remembered(
                     draft / RECORDS / case.name, source, partial(_write_case, case, names, sources, draft)
@@ -70,6 +70,7 @@ def convert(
             (case.counts.sum(axis=0) for case in written if case.counts is not None),
             np.zeros(names.ignore + 1),
         )
+        problems.report_skipped()
         if written:
             print_summary(written, names)
             channels = _channel_names(written, sources.channels, problems)
@@ -94,37 +95,41 @@ def convert(
 
 def _write_case(case: SourceCase, names: Names, sources: Sources, folder: Path) -> Converted:
     with ThreadPoolExecutor(1) as helper:
-        reading = helper.submit(read_ahead, case.label, names) if case.label else None
-        scan = read_scan(case.images)
-    # nnU-Net's readers take three axes only, at right angles.
-    tilt = Tilt.of(Grid(scan.grid.affine, scan.grid.stored_shape[:3], scan.grid.header))
-    notices = [] if tilt.grid is tilt.source else ["its gantry tilt was straightened"]
+        reading = (
+            helper.submit(read_label_map, case.label, names, sources.orientation) if case.label else None
+        )
+        scan = read_scan(case.images, sources.orientation)
+    # nnU-Net's readers take three axes only, evenly spaced and at right angles.
+    way = Straightening.of(scan.grid)
+    grid, notices = without_conflict(way.grid), way.notices
     counts, not_annotated = None, []
     if case.label and reading:
-        labels = read_labels(case.label, names, tilt.source, ahead=reading.result())
+        labels = read_labels(case.label, names, scan.grid, True, sources.orientation, reading.result())
         labels = _annotation(case, case.label, labels, names, sources)
         notices += labels.notices
+        if overlapped := [name for name, label in names.classes.items() if label in labels.overlapped]:
+            notices.append(
+                f"a voxel in two structures goes to the smaller, so these lose some: {', '.join(overlapped)}"
+            )
         if len(labels.not_annotated) == len(names.structures):
             notices.append("none of the structures is annotated, so it counts as unlabelled")
         else:
-            known = annotated_slices(labels.volume.voxels, names.ignore)
-            if not known.any():
+            if not annotated_slices(labels.volume.voxels, names.ignore).any():
                 raise InputError(
                     f"{case.label}: no slice is annotated. Remove it, and its scan counts as unlabelled."
                 )
-            classes = tilt.straighten(labels.volume.voxels, fill=0)
-            classes[~known] = names.ignore
-            write_volume(folder / dataset.LABELS / f"{case.name}{ENDING}", classes, tilt.grid)
+            classes = way.labels(labels.volume.voxels, names.ignore)
+            write_volume(folder / dataset.LABELS / f"{case.name}{ENDING}", classes, grid)
             counts, not_annotated = names.count(classes), labels.not_annotated
 
     images = folder / (dataset.UNLABELLED_IMAGES if counts is None else dataset.LABELLED_IMAGES)
     for index, channel in enumerate(scan.voxels):
         compact = channel.astype(np.float32) if channel.itemsize > 4 else channel
-        write_volume(images / f"{case.name}_{index:04d}{ENDING}", tilt.straighten(compact), tilt.grid)
+        write_volume(images / f"{case.name}_{index:04d}{ENDING}", way.scan(compact), grid)
     # Its record is kept, and paths can hold patients' names.
     return Converted(
         replace(case, images=[], label=None),
-        tilt.grid,
+        grid,
         tuple(in_hounsfield_units(scan)),
         notices,
         counts,
@@ -146,9 +151,11 @@ def _remove_other_files(folder: Path, written: list[Converted]) -> None:
             file.unlink()
 
 
-def _annotation(case: SourceCase, source: Path, labels: Labels, names: Names, sources: Sources) -> Labels:
+def _annotation(
+    case: SourceCase, source: LabelSource, labels: Labels, names: Names, sources: Sources
+) -> Labels:
     labels = labels.with_note(case.note, names, source)
-    mark_unannotated(labels.volume, names.ignore, source, sources.sparse, case.slices)
+    mark_unannotated(labels, names, source, sources.sparse, case.slices)
     if sources.keep_every:
         keep_every_nth_slice(labels.volume, sources.keep_every, names.ignore)
     return labels
@@ -187,7 +194,7 @@ def _write_description(
             case.source.name,
             case.source.note.patient,
             case.source.images[0].resolve(),
-            ";".join(map(slug, case.not_annotated)),
+            ";".join(names.slugs[name] for name in case.not_annotated),
         )
         for case in written
     ]

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import expandvars
@@ -9,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from nnseg_ext.data.case_table import CASES_TABLE, CaseNote, read_case_table
-from nnseg_ext.data.files import digest, read_json, require_version, visible_entries
+from nnseg_ext.data.files import content_hash, digest, read_json, require_version, visible_entries
 from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.labels import read_labels
 from nnseg_ext.data.names import Names
-from nnseg_ext.data.volumes import ENDINGS, Volume, read_scan
+from nnseg_ext.data.volumes import Volume, read_scan
 from nnseg_ext.errors import InputError
 
 FORMAT_VERSION = 1
+ENDINGS = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".mha")
 LABELLED_IMAGES, LABELS, UNLABELLED_IMAGES = "imagesTr", "labelsTr", "imagesUnlabeled"
 
 
@@ -54,11 +56,16 @@ def user_names(description: dict[str, Any]) -> Names:
 
 
 def _tail(file: Path) -> tuple[int, str]:
-    """A scan's size and its last bytes, where gzip keeps a checksum of it all."""
+    """A file's size and its last bytes."""
     size = file.stat().st_size
     with file.open("rb") as stream:
         stream.seek(max(size - 2**16, 0))
         return size, digest(stream.read())
+
+
+def _scan_signature(file: Path) -> object:
+    """gzip ends in a checksum of all that it holds, so only other files are read whole."""
+    return _tail(file) if file.suffix.lower() == ".gz" else content_hash(file)
 
 
 class Dataset:
@@ -75,10 +82,15 @@ class Dataset:
             raise InputError(f"{file}: {self.ending} files are not supported; use {', '.join(ENDINGS)}.")
         self.names = stored_names(self.description, file)
         self.user_names = user_names(self.description)
+        # Version 1 may hold files without an orientation. Its models learnt them as nibabel reads them.
+        self.orientation = "LAS" if "nnseg" in self.description else None
         self.cases = self._find_cases()
 
+    def read_scan(self, case: Case) -> Volume:
+        return read_scan(case.images, self.orientation)
+
     def read(self, case: Case) -> tuple[Volume, Volume | None]:
-        scan = read_scan(case.images)
+        scan = self.read_scan(case)
         if len(scan.voxels) != (expected := len(self.description["channel_names"])):
             raise InputError(
                 f"{case.images[0]}: {len(scan.voxels)} channels, but dataset.json has {expected}."
@@ -88,7 +100,7 @@ class Dataset:
     def read_labels(self, case: Case, grid: Grid | None = None) -> Volume:
         assert case.label is not None
         return (
-            read_labels(case.label, self.names, grid, allow_crop=False)
+            read_labels(case.label, self.names, grid, allow_crop=False, orientation=self.orientation)
             .with_note(case.note, self.names, case.label)
             .volume
         )
@@ -108,10 +120,18 @@ class Dataset:
     @cached_property
     def case_signatures(self) -> dict[str, str]:
         """Each changes with its case's content, and survives a copy to another machine."""
+        return self._signatures(_scan_signature)
+
+    @cached_property
+    def version_1_signatures(self) -> dict[str, str]:
+        """As version 1 of a checkpoint's provenance holds them. They miss a change in an uncompressed scan."""
+        return self._signatures(_tail)
+
+    def _signatures(self, of_scan: Callable[[Path], object]) -> dict[str, str]:
         return {
             name: digest(
                 [
-                    [_tail(file) for file in case.images],
+                    list(map(of_scan, case.images)),
                     case.label and digest(case.label.read_bytes()),
                     vars(case.note),
                 ]

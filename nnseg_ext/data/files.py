@@ -7,7 +7,7 @@ import pickle
 import secrets
 import shutil
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,10 +28,15 @@ def staged(target: Path) -> Iterator[Path]:
     draft = target.with_name(f"{DRAFT}{secrets.token_hex(4)}.{target.name}")
     try:
         yield draft
+        if not draft.is_dir() and not (draft.is_file() and draft.stat().st_size):
+            raise OSError(f"{target}: nothing was written.")
         draft.replace(target)
     except (OSError, RuntimeError) as error:
         # torch, ITK and blosc2 each report a full disk in words of their own.
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        full = isinstance(error, DiskFullError) or getattr(error, "errno", None) in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+        )
         if full or shutil.disk_usage(target.parent).free < FULL_BYTES:
             raise DiskFullError(
                 f"{target}: the disk is full. Free some space, and repeat the command."
@@ -110,12 +115,16 @@ def digest(content: Any) -> str:
     return hashlib.sha256(raw).hexdigest()[:16]
 
 
+def content_hash(file: Path) -> str:
+    """The `digest` of a file's bytes, without holding them all."""
+    total = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            total.update(block)
+    return total.hexdigest()[:16]
+
+
 def stamp(path: Path) -> str:
     """Changes whenever the file is written again, and costs no read."""
     status = path.stat()
     return f"{status.st_size}:{status.st_mtime_ns}"
-
-
-def stamps(paths: Iterable[Path]) -> list[str]:
-    """Of each file, or of the files in each folder."""
-    return [stamp(file) for path in paths for file in visible_entries(path) or [path] if file.is_file()]

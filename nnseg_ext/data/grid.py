@@ -19,7 +19,6 @@ from nnseg_ext.errors import InputError
 
 Box = tuple[slice, ...]
 
-LEFT_RIGHT_AXIS = 2
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 MAX_VOXELS = 2_000_000_000
 # Two grids are the same if no voxel is further off than this share of the smallest voxel edge.
@@ -34,6 +33,34 @@ class Grid:
     """Three axes, and any trailing axes of length 1."""
     header: nib.Nifti1Header | None = field(default=None, repr=False)
     """The geometry fields of a NIfTI source, so that results repeat them exactly."""
+    oriented: bool = True
+    """False where the file gives no orientation. The user has stated it then, and the origin is unknown."""
+    slice_positions: np.ndarray | None = None
+    """Of uneven slices, along the third stored axis. The unit is the affine's step, their mean distance."""
+
+    @classmethod
+    def stated(
+        cls,
+        file: Path,
+        orientation: str | None,
+        spacing: np.ndarray,
+        shape: tuple[int, ...],
+        header: nib.Nifti1Header | None = None,
+    ) -> "Grid":
+        """For a file that gives no orientation, which is refused unless the user states one."""
+        if orientation is None:
+            raise InputError(
+                f"{file}: its header gives no orientation, so left cannot be told from right. Export it with "
+                "one, or tell `run`, `convert`, `predict`, `atlas` or `evaluate` where its three axes "
+                "point, as in --orientation LPS (left, posterior, superior)."
+            )
+        affine = nib.affines.from_matvec(axis_directions(orientation) * spacing)
+        return cls(affine, shape, header, oriented=False)
+
+    @property
+    def orientation(self) -> str:
+        """Where the stored axes point, such as `LPS`."""
+        return "".join(orientations.ornt2axcodes(self._orientation))
 
     @cached_property
     def _orientation(self) -> np.ndarray:
@@ -84,6 +111,29 @@ class Grid:
         upwards = self._orientation[self.stored_axes[0], 1] > 0
         return stored_index if upwards else self.shape[0] - 1 - stored_index
 
+    def evened(self, points: np.ndarray) -> np.ndarray:
+        """RAS points on unevenly spaced slices, moved to where the affine puts those slices."""
+        if (positions := self.slice_positions) is None:
+            return points
+        steps = nib.affines.apply_affine(np.linalg.inv(self.affine), points)[..., 2]
+        lags = np.interp(steps, positions, np.arange(len(positions)) - positions)
+        return points + lags[..., None] * self.affine[:3, 2]
+
+    def laid_on(self, scan: "Grid") -> "Grid":
+        """A label file's grid. Where it or its scan has no origin, equal sizes mean the same voxels."""
+        if self.oriented and not scan.oriented:
+            # The editor made its header up, and kept the scan's order of voxels.
+            ours, theirs = ((*each.stored_shape[:3], *each.stored_spacing) for each in (self, scan))
+            return scan if np.allclose(ours, theirs, rtol=1e-3) else self
+        if (
+            not self.oriented
+            and self.shape == scan.shape
+            and np.allclose(self.spacing, scan.spacing, rtol=1e-3)
+        ):
+            back = np.linalg.inv(self.index_affine) @ self.affine
+            return Grid(scan.index_affine @ back, self.stored_shape)
+        return self
+
     def mismatch(self, other: "Grid") -> str | None:
         """Why two grids do not hold the same voxels in the patient, whatever their stored order."""
         if self.shape != other.shape:
@@ -110,6 +160,20 @@ class Grid:
 
     def _corners(self) -> np.ndarray:
         return nib.affines.apply_affine(self.index_affine, self._corner_indices())
+
+
+def axis_directions(orientation: str) -> np.ndarray:
+    """(RAS, stored axis), from three letters that say where the stored axes point."""
+    letters = orientation.strip().upper()
+    directions = np.array(
+        [[(letter == to) - (letter == away) for letter in letters] for to, away in ("RL", "AP", "SI")]
+    )
+    if len(letters) != 3 or not np.abs(directions).sum(axis=1).all():
+        raise InputError(
+            f"'{orientation}' is no orientation. Give three letters, such as LPS: one of L and R, one of A "
+            "and P, and one of S and I, in the order of the stored axes."
+        )
+    return directions.astype(float)
 
 
 def check_shape(file: Path, shape: tuple[int, ...]) -> None:

@@ -6,7 +6,8 @@ nobody annotated, as nnU-Net's `ignore` label does.
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -14,20 +15,20 @@ from typing import Any
 
 import numpy as np
 
-from nnseg_ext.data.files import read_json
 from nnseg_ext.data.grid import Grid
-from nnseg_ext.data.tables import read_table, split_list
+from nnseg_ext.data.names_files import read_entries
+from nnseg_ext.data.spelling import SIDES, loose, plain, slug, typed, words
 from nnseg_ext.data.volumes import Volume, read_label_values
 from nnseg_ext.errors import InputError
 
 MAX_STRUCTURES = 250
 MAX_VALUE = 65535
+# Labels that went through floating point come back this far from whole numbers.
+MAX_ROUNDING = 0.01
 _UNKNOWN = 255
-SIDES = {"left", "right", "l", "r", "lt", "rt"}
 # FLARE's short forms of the kidneys and adrenal glands.
 SIDED_ABBREVIATIONS = {"lk", "rk", "lag", "rag"}
 _SPECIAL = ("background", "ignore")
-_COLUMNS = {"name": ("structure", "organ"), "value": ("values", "label"), "aliases": ("alias",)}
 
 
 @dataclass(frozen=True)
@@ -37,21 +38,19 @@ class Names:
     background: tuple[int, ...] = (0,)
     unannotated: tuple[int, ...] = ()
     spellings: dict[str, str] = field(default_factory=dict, compare=False)
-    """From the slug of each name and alias to its structure, `background` or `ignore`."""
+    """From each name and alias, without case and spacing, to its structure, `background` or `ignore`."""
 
     @classmethod
-    def read(cls, file: Path) -> "Names":
-        """Read `{"liver": 6, ...}`, the labels of an nnU-Net `dataset.json`, or a table."""
-        if file.suffix.lower() in (".csv", ".tsv", ".txt"):
-            return cls.parse(_from_table(file), file)
-        content = read_json(file)
-        if isinstance(content, dict) and isinstance(content.get("labels"), dict):
-            content = content["labels"]
-        return cls.parse(content, file)
+    def read(cls, file: Path, overlap: bool = False) -> "Names":
+        """Read `{"liver": 6, ...}`, the labels of a `dataset.json`, a table or a colour table."""
+        return cls.parse(read_entries(file), file, overlap)
 
     @classmethod
-    def parse(cls, content: Any, source: Path | str = "names") -> "Names":
-        """By name, its values and aliases. A structure without a value gets the first free one."""
+    def parse(cls, content: Any, source: Path | str = "names", overlap: bool = False) -> "Names":
+        """By name, its values and aliases. A structure without a value gets the first free one.
+
+        With `overlap`, structures may share values, as nnU-Net's regions do.
+        """
         if isinstance(content, list) and all(isinstance(name, str) for name in content):
             content = {name: [] for name in content}
         if not isinstance(content, Mapping):
@@ -60,22 +59,23 @@ class Names:
         spellings: dict[str, str] = {}
         owners = {0: "background"}
         for given, value in content.items():
-            name = slug(given) if slug(given) in _SPECIAL else given.strip()
+            name = slug(given) if slug(given) in _SPECIAL else typed(given)
             if any(unicodedata.category(character) == "Cc" for character in name):
                 raise InputError(f"{source}: the name {given!r} holds a control character. Retype it.")
-            if not slug(name) or name in entries or slug(name) in spellings:
+            if not slug(name) or name in entries or plain(name) in spellings:
                 raise InputError(f"{source}: the name '{given}' is empty or too like another. Rename it.")
             entries[name], aliases = _values_and_aliases(name, value, source)
             for alias in (name, *aliases):
-                if spellings.setdefault(slug(alias), name) != name:
+                if spellings.setdefault(plain(alias), name) != name:
                     raise InputError(
-                        f"{source}: '{alias}' stands for both '{spellings[slug(alias)]}' and '{name}'."
+                        f"{source}: '{alias}' stands for both '{spellings[plain(alias)]}' and '{name}'."
                     )
             for number in entries[name]:
-                if owners.setdefault(number, name) != name:
+                owner = owners.setdefault(number, name)
+                if owner != name and (not overlap or {owner, name} & set(_SPECIAL)):
                     raise InputError(
                         f"{source}: '{owners[number]}' and '{name}' both have the value {number}. "
-                        "Give each value to one name; overlapping regions are not supported."
+                        "Give each value to one name; overlapping regions cannot be trained."
                     )
         background = tuple(sorted({0, *entries.pop("background", ())}))
         unannotated = entries.pop("ignore", ())
@@ -85,13 +85,33 @@ class Names:
         valued = [(name, values or (next(free),)) for name, values in entries.items()]
         return cls(dict(sorted(valued, key=lambda entry: entry[1][0])), background, unannotated, spellings)
 
-    def knows(self, spelling: str) -> bool:
-        return slug(spelling) in self.spellings
+    def match(self, held: Iterable[Sequence[str]], source: object) -> dict[str, str]:
+        """What the names in one file mean: a structure, `background` or `ignore`. Unknown ones are left out.
 
-    def structure_for(self, spelling: str) -> str | None:
-        """The structure, or `ignore`, that a file means by this name. None if it is to be left out."""
-        name = self.spellings.get(slug(spelling))
-        return None if name == "background" else name
+        Each of `held` lists the ways to spell one name, its own first. Punctuation counts only where it
+        tells two names apart, here or in that file.
+        """
+        held, alike = list(held), defaultdict(set)
+        for spelling, meaning in self.spellings.items():
+            alike[loose(spelling)].add(meaning)
+        meanings = {}
+        for name, *others in held:
+            rivals = {plain(other) for other, *_ in held if loose(other) == loose(name)} - {plain(name)}
+            if plain(name) in self.spellings:
+                meanings[name] = self.spellings[plain(name)]
+            elif rivals & self.spellings.keys():
+                continue
+            elif (found := alike.get(loose(name))) and (rivals or len(found) > 1):
+                raise InputError(
+                    f"{source}: '{name}' differs in punctuation alone from "
+                    f"{', '.join(sorted(rivals | found))}. Spell each structure the same here and in the "
+                    "names file."
+                )
+            elif found := found or next(
+                (alike[loose(other)] for other in others if loose(other) in alike), None
+            ):
+                meanings[name] = min(found)
+        return meanings
 
     def count(self, classes: np.ndarray) -> np.ndarray:
         """(slice, class) voxels, the ignored ones last."""
@@ -113,6 +133,32 @@ class Names:
     def ignore(self) -> int:
         return len(self.structures) + 1
 
+    @property
+    def slugs(self) -> dict[str, str]:
+        """For file and configuration names. Structures that would share one add their class."""
+        shared = Counter(map(slug, self.structures))
+        return {
+            name: slug(name) + (f"-{label}" if shared[slug(name)] > 1 else "")
+            for name, label in self.classes.items()
+        }
+
+    @property
+    def overlap(self) -> bool:
+        values = [value for group in self.structures.values() for value in set(group)]
+        return len(values) > len(set(values))
+
+    def members(self, structure: str) -> list[int]:
+        """The classes of a result that make up a structure: its own, and those of the regions inside it."""
+        return [
+            label
+            for name, label in self.classes.items()
+            if self.structures[name][0] in self.structures[structure]
+        ]
+
+    def mask(self, classes: np.ndarray, structure: str) -> np.ndarray:
+        """A structure's voxels in a result."""
+        return np.logical_or.reduce([classes == label for label in self.members(structure)])
+
     def sided(self) -> list[str]:
         """The structures whose name says left or right."""
         return [
@@ -123,16 +169,20 @@ class Names:
 
     def select(self, wanted: Sequence[str]) -> list[str]:
         """The structures that the user typed, whatever their letter case."""
-        known = {slug(name): name for name in self.structures}
-        if unknown := [name for name in wanted if slug(name) not in known]:
+        short = {own: name for name, own in self.slugs.items()}
+        meanings = {
+            name: self.match([(name,)], "Among the structures").get(name) or short.get(plain(name))
+            for name in wanted
+        }
+        if unknown := [name for name in wanted if meanings[name] not in self.structures]:
             raise InputError(
                 f"Unknown structure {', '.join(unknown)}. Choose from {', '.join(self.structures)}."
             )
-        return [known[slug(name)] for name in wanted]
+        return [meanings[name] or name for name in wanted]
 
-    def read_labels(self, file: Path, on: Grid | None = None) -> Volume:
+    def read_labels(self, file: Path, on: Grid | None = None, orientation: str | None = None) -> Volume:
         """Read a label file as classes. With `on`, it must lie on that grid, in any stored order."""
-        volume = read_label_values(file)
+        volume = read_label_values(file, orientation)
         if on is not None and (reason := volume.grid.mismatch(on)):
             raise InputError(f"{file}: on another grid: {reason}. Export it with its scan's geometry.")
         return Volume(self.encode(volume.voxels, file), volume.grid)
@@ -174,7 +224,11 @@ def as_whole_numbers(values: np.ndarray, source: Path | str) -> np.ndarray:
         return values
     with np.errstate(invalid="ignore"):
         whole_numbers = values.astype(np.uint16)
-    if (invalid := whole_numbers != values).any():
+    if (invalid := whole_numbers != values).any() and values.dtype.kind == "f":
+        nearest = np.rint(values[invalid].clip(0, MAX_VALUE))
+        whole_numbers[invalid] = np.nan_to_num(nearest)
+        invalid[invalid.copy()] = ~(np.abs(values[invalid] - nearest) <= MAX_ROUNDING)
+    if invalid.any():
         raise InputError(
             f"{source}: labels must be whole numbers from 0 to {MAX_VALUE}, but it holds "
             f"{_census(values[invalid])}. If it was resampled, do that again with nearest neighbour."
@@ -182,34 +236,10 @@ def as_whole_numbers(values: np.ndarray, source: Path | str) -> np.ndarray:
     return whole_numbers
 
 
-def slug(name: str) -> str:
-    """A structure's name as it appears in configuration and file names."""
-    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFC", name)).strip("_").lower()
-
-
-def words(name: str) -> list[str]:
-    """`LeftKidney`, `left_kidney` and `Left kidney` all give the same."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-
-
-def _from_table(file: Path) -> dict[str, list[str]]:
-    """Rows with one name are one structure."""
-    content: dict[str, list[str]] = {}
-    spelt: dict[str, str] = {}
-    rows = read_table(file, _COLUMNS)
-    for row in rows:
-        name, values = spelt.setdefault(slug(row["name"]), row["name"]), split_list(row["value"])
-        forgotten = not values and not row["aliases"] and any(other["value"] for other in rows)
-        if forgotten or not all(re.fullmatch(r"\d+(\.0+)?", value) for value in values):
-            raise InputError(f"{file}: the value of '{name}' is '{row['value']}'. Give whole numbers.")
-        content.setdefault(name, []).extend(values + split_list(row["aliases"]))
-    return content
-
-
 def _values_and_aliases(name: str, given: Any, source: Path | str) -> tuple[tuple[int, ...], list[str]]:
     values, aliases = [], []
     for item in given if isinstance(given, list) else [] if given is None else [given]:
-        text = re.sub(r"\.0+$", "", str(item).strip())
+        text = re.sub(r"\.0+$", "", typed(str(item)))
         if text.isdecimal() and int(text) <= MAX_VALUE:
             values.append(int(text))
         elif isinstance(item, str) and re.search(r"[^\W\deE]", text) and not name.isdecimal():

@@ -3,8 +3,6 @@
 import runpy
 from pathlib import Path
 
-from nnseg_ext.data.files import read_json
-from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import Sources
 from nnseg_ext.data.workspace import bundled
 from nnseg_ext.errors import InputError
@@ -16,12 +14,3 @@ def public_sources(name: str, root: Path) -> Sources:
     if name.lower() not in scripts:
         raise InputError(f"There is no conversion for '{name}'. Choose from {', '.join(scripts)}.")
     return runpy.run_path(str(scripts[name.lower()]))["sources"](root)
-
-
-def decathlon_names(root: Path) -> Names:
-    """From a `dataset.json` like the Medical Segmentation Decathlon's, which lists names by value."""
-    file = root / "dataset.json"
-    labels = read_json(file).get("labels")
-    if not isinstance(labels, dict) or not all(map(str.isdecimal, labels)):
-        raise InputError(f'{file}: expected "labels" such as {{"0": "background", "1": "liver"}}.')
-    return Names.parse({name: int(value) for value, name in labels.items() if int(value)}, file)

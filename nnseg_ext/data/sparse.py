@@ -1,11 +1,16 @@
 """Labels drawn on some axial slices only."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from nnseg_ext.data.files import read_json
+from nnseg_ext.data.gaps import find_gap, stops_abruptly
+from nnseg_ext.data.labels import Labels, LabelSource
+from nnseg_ext.data.names import Names
+from nnseg_ext.data.spelling import typed
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.errors import InputError
 
@@ -14,12 +19,22 @@ SliceList = list[int] | Literal["all"]
 
 def read_slice_lists(file: Path) -> dict[str, SliceList]:
     content = read_json(file)
-    if not isinstance(content, dict) or not all(
-        slices == "all" or (isinstance(slices, list) and all(type(index) is int for index in slices))
-        for slices in content.values()
-    ):
+    if not isinstance(content, dict):
         raise InputError(f'{file}: expected slices by case, such as {{"case1": [10, 30], "case2": "all"}}.')
-    return content
+    lists: dict[str, SliceList] = {}
+    for case, given in content.items():
+        texts = [typed(str(each)).lower() for each in (given if isinstance(given, list) else [given])]
+        if typed(case) in lists:
+            raise InputError(f"{file}: '{typed(case)}' is given twice.")
+        if texts == ["all"]:
+            lists[typed(case)] = "all"
+        elif odd := [text for text in texts if not re.fullmatch(r"-?\d+(\.0+)?", text)]:
+            raise InputError(
+                f'{file}: {case} has the slice {odd[0]!r}. Give a list of whole numbers, or "all".'
+            )
+        else:
+            lists[typed(case)] = [int(float(text)) for text in texts]
+    return lists
 
 
 def drawn_slices(classes: np.ndarray, ignore: int) -> np.ndarray:
@@ -32,7 +47,7 @@ def annotated_slices(classes: np.ndarray, ignore: int) -> np.ndarray:
     return classes.min(axis=(1, 2)) < ignore
 
 
-def listed_slices(labels: Volume, listed: SliceList, ignore: int, file: Path) -> np.ndarray:
+def listed_slices(labels: Volume, listed: SliceList, ignore: int, file: LabelSource) -> np.ndarray:
     """(z,) true on the slices that the user lists, by their index in the label map, or else in the scan."""
     depth = labels.grid.shape[0]
     if listed == "all":
@@ -53,33 +68,33 @@ def keep_every_nth_slice(labels: Volume, every: int, ignore: int) -> None:
     labels.voxels[~np.isin(np.arange(len(labels.voxels)), kept)] = ignore
 
 
-def looks_sparse(labels: Volume, ignore: int) -> bool:
-    """Whether the drawing stops in a way that anatomy does not: at full width, or after single slices."""
-    if labels.voxels.max() == ignore:
-        return False
-    thickness, *in_plane = labels.grid.spacing
-    areas = np.array([np.count_nonzero(plane) for plane in labels.voxels]) * np.prod(in_plane)
-    edges = np.flatnonzero(np.diff(areas > 0, prepend=False, append=False))
-    runs = list(map(slice, edges[::2], edges[1::2]))
-    ends = [run.start for run in runs if run.start > 0] + [
-        run.stop - 1 for run in runs if run.stop < len(areas)
-    ]
-    abrupt = any(areas[end] >= 0.6 * areas.max() and np.sqrt(areas[end]) > 4 * thickness for end in ends)
-    lone = sum(run.stop - run.start == 1 for run in runs)
-    return abrupt or lone >= max(3, len(runs) / 2)
-
-
 def mark_unannotated(
-    labels: Volume, ignore: int, file: Path, sparse: bool | None, listed: SliceList | None = None
+    labels: Labels, names: Names, source: LabelSource, sparse: bool | None, listed: SliceList | None = None
 ) -> None:
-    """Give the class `ignore` to the slices that were not annotated. `sparse` is None if nobody said."""
+    """Give the class `ignore` to the slices that were not annotated. `sparse` is None if nobody said.
+
+    Zeros become background only where the user says so, or where the drawing gives no reason to doubt it.
+    """
+    classes, ignore = labels.volume.voxels, names.ignore
     if listed is not None:
-        labels.voxels[~listed_slices(labels, listed, ignore, file)] = ignore
-    elif sparse:
-        labels.voxels[~drawn_slices(labels.voxels, ignore)] = ignore
-    elif sparse is None and looks_sparse(labels, ignore):
-        drawn = drawn_slices(labels.voxels, ignore)
+        classes[~listed_slices(labels.volume, listed, ignore, source)] = ignore
+        return
+    if sparse is False:
+        return
+    if sparse:
+        classes[~drawn_slices(classes, ignore)] = ignore
+    elif classes.max() != ignore and stops_abruptly(labels):
+        drawn = drawn_slices(classes, ignore)
         raise InputError(
-            f"{file}: {drawn.sum()} of {len(drawn)} axial slices are drawn on, and the drawing stops "
+            f"{source}: {drawn.sum()} of {len(drawn)} axial slices are drawn on, and the drawing stops "
             "abruptly. Were the empty slices annotated? If not, pass --sparse; if so, pass --dense."
+        )
+    if gap := find_gap(labels, ignore):
+        name = list(names.structures)[gap.label - 1]
+        answer = "list this case's annotated slices with --slices" if sparse else "pass --dense"
+        raise InputError(
+            f"{source}: {name} seems drawn on some {gap.plane} slices only. Is it really absent from the "
+            f"others? If so, {answer}. If not, --sparse cannot say that, as it takes whole axial slices: "
+            "give the undrawn "
+            "voxels the names file's `ignore` value, or list the structure as not_annotated in --cases."
         )

@@ -8,7 +8,17 @@ from pathlib import Path
 
 from nnseg_ext.errors import InputError
 
+REQUEST_FILE = "request.json"
 _VARIABLES = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")
+
+
+def work_folder(model: Path) -> Path:
+    """Of `nnseg run`. Beside the model and not in it, as it holds copies of the scans."""
+    return Path(f"{model.resolve()}.work")
+
+
+def is_work_folder(folder: Path) -> bool:
+    return folder.suffix == ".work" and (folder / REQUEST_FILE).is_file()
 
 
 def bundled(name: str) -> Path:

@@ -2,20 +2,23 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from nnseg_ext.data.files import staged
-from nnseg_ext.data.tables import write_table
+from nnseg_ext.data.grid import axis_directions
+from nnseg_ext.data.labels import label_files
+from nnseg_ext.data.outputs import Output, output_folder
+from nnseg_ext.data.tables import table_text
 from nnseg_ext.errors import InputError, Problems
 from nnseg_ext.evaluation import tables
 from nnseg_ext.evaluation.examples import Example, make_examples
-from nnseg_ext.evaluation.inputs import References, Run, find_runs
 from nnseg_ext.evaluation.leaderboard import Leaderboard
+from nnseg_ext.evaluation.references import References
 from nnseg_ext.evaluation.report import write_report
+from nnseg_ext.evaluation.runs import Run, find_runs
 from nnseg_ext.evaluation.scores import Metric, score_case
 from nnseg_ext.evaluation.tolerances import tolerances
 from nnseg_ext.progress import map_cases, print_table
@@ -23,6 +26,9 @@ from nnseg_ext.progress import map_cases, print_table
 log = logging.getLogger(__name__)
 
 CASES, LEADERBOARD, REPORT = "cases.csv", "leaderboard.csv", "report.html"
+COMPARISONS, STRUCTURES = "comparisons.csv", "structures.csv"
+PAPER_TABLES = {"leaderboard.md": tables.to_markdown, "leaderboard.tex": tables.to_latex}
+FILES = (CASES, LEADERBOARD, REPORT, COMPARISONS, STRUCTURES, *PAPER_TABLES)
 
 
 def evaluate(
@@ -37,41 +43,72 @@ def evaluate(
     images: Path | None = None,
     rank_by: Metric = "dice",
     tolerance_mm: Mapping[str, float] | None = None,
+    orientation: str | None = None,
     report: Callable[[Path, Leaderboard, Mapping[str, float], list[Example]], None] = write_report,
+    command: str = "evaluate",
 ) -> Leaderboard:
-    """Score each folder of predictions against the references, and write tables and a report to `out`."""
-    if not (out / LEADERBOARD).exists() and (
-        taken := [name for name in (CASES, REPORT) if (out / name).exists()]
-    ):
-        raise InputError(f"{out / taken[0]} is not from an earlier evaluation. Choose another --out.")
-    references = References.find(reference, names, sparse, slices, cases, images)
-    runs = find_runs(predictions, references)
-    allowed = tolerances(references.names, tolerance_mm or {})
+    """Score each folder of predictions against the references, and write tables and a report to `out`.
 
-    board = Leaderboard.of(score_runs(references, runs, allowed), rank_by)
-    examples = make_examples(board, references, runs) if images else []
-    files = {
-        LEADERBOARD: board.table.reset_index(),
-        CASES: board.scores,
-        "comparisons.csv": board.comparisons,
-    }
-    for name, frame in (files | {"structures.csv": board.structures.reset_index()}).items():
-        write_table(out / name, list(frame.columns), frame.itertuples(index=False))
-    shown = {
-        tables.caption(board): tables.overview(board),
-        "By structure.": tables.by_structure(board, rank_by),
-    }
-    for ending, convert in ((".md", tables.to_markdown), (".tex", tables.to_latex)):
-        with staged(out / f"leaderboard{ending}") as draft:
-            draft.write_text("\n".join(convert(table, caption) for caption, table in shown.items()), "utf-8")
+    They replace the files that the same `command` left there, and no others.
+    """
+    if orientation:
+        axis_directions(orientation)
+    # An evaluation that has no receipts, such as one copied without them, is set aside.
+    unsigned = (out / LEADERBOARD).exists() and not Output(out, command).receipt(LEADERBOARD).signed()
+    with output_folder(out, command, keeps_others=unsigned) as output:
+        problems, earlier = Problems(), output.receipt(CASES).facts().get("numbers", {})
+        references = References.find(
+            reference, problems, names, sparse, slices, cases, images, orientation, earlier
+        )
+        runs = find_runs(predictions, references, problems)
+        problems.report_skipped()
+        read = [
+            *references.files,
+            *(file for run in runs for each in run.files.values() for file in label_files(each)),
+        ]
+        replace(output, inputs=frozenset(file.resolve() for file in read)).check(
+            FILES, "Choose another --out."
+        )
+        allowed = tolerances(references.names, tolerance_mm or {})
 
-    for title, table in shown.items():
-        print_table(title, table.header, ([cell.text for cell in row] for row in table.rows))
-    report(out / REPORT, board, allowed, examples)
+        board = Leaderboard.of(score_runs(references, runs, allowed), rank_by, references.patients())
+        examples = make_examples(board, references, runs) if images else []
+        numbers = {
+            references.partners[own.name].key: case
+            for case, own in references.cases.items()
+            if case != own.name
+        }
+        _write_tables(output, board, earlier | numbers)
+        with output.writing(REPORT) as draft:
+            report(draft, board, allowed, examples)
     for caution in board.cautions():
         log.warning(caution)
     log.info(f"The report is {out / REPORT}")
     return board
+
+
+def _write_tables(output: Output, board: Leaderboard, numbers: Mapping[str, str]) -> None:
+    """The receipts keep the cases' `numbers` for the next evaluation."""
+    frames = {
+        LEADERBOARD: board.table.reset_index(),
+        CASES: board.scores,
+        COMPARISONS: board.comparisons,
+        STRUCTURES: board.structures.reset_index(),
+    }
+    shown = {
+        tables.caption(board): tables.overview(board),
+        "By structure.": tables.by_structure(board, board.metric),
+    }
+    texts = {
+        name: table_text(list(frame.columns), frame.itertuples(index=False)) for name, frame in frames.items()
+    }
+    for name, convert in PAPER_TABLES.items():
+        texts[name] = "\n".join(convert(table, caption) for caption, table in shown.items())
+    for name, text in texts.items():
+        with output.writing(name, numbers=numbers) as draft:
+            draft.write_bytes(text.encode())
+    for title, table in shown.items():
+        print_table(title, table.header, ([cell.text for cell in row] for row in table.rows))
 
 
 def score_runs(references: References, runs: Sequence[Run], allowed: Mapping[str, float]) -> pd.DataFrame:
@@ -83,19 +120,17 @@ def score_runs(references: References, runs: Sequence[Run], allowed: Mapping[str
         rows = []
         with problems.caught():
             reference = references.read(case)
-            truth = reference.volume
             notices.update(f"References: {notice}." for notice in reference.notices)
             wanted = {name: mm for name, mm in allowed.items() if name not in reference.not_annotated}
             for run in runs:
                 with problems.caught():
-                    guess = None
+                    prediction = None
                     if case in run.files:
-                        prediction = references.read_prediction(run.files[case], case, truth.grid)
+                        prediction = references.read_prediction(run.files[case], case, reference.volume.grid)
                         notices.update(f"{run.method}: {notice}." for notice in prediction.notices)
-                        guess = prediction.volume.voxels
                     rows += [
                         {"method": run.method, "case": case, **asdict(each), "seed": run.seed}
-                        for each in score_case(truth, guess, references.names, wanted)
+                        for each in score_case(reference, prediction, references.names, wanted)
                     ]
         return rows
 

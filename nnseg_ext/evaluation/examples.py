@@ -6,10 +6,11 @@ import numpy as np
 
 from nnseg_ext.data.volumes import read_scan
 from nnseg_ext.errors import InputError
-from nnseg_ext.evaluation.inputs import References, Run
 from nnseg_ext.evaluation.leaderboard import Leaderboard
+from nnseg_ext.evaluation.references import References
+from nnseg_ext.evaluation.runs import Run
 from nnseg_ext.evaluation.scores import DISTANCES, METRICS
-from nnseg_ext.evaluation.statistics import ALL, case_table
+from nnseg_ext.evaluation.statistics import ALL, case_table, per_case
 from nnseg_ext.evaluation.tables import number
 from nnseg_ext.progress import map_cases
 from nnseg_ext.reports import planes, turntable
@@ -54,7 +55,7 @@ def outcomes(truth: np.ndarray, guess: np.ndarray, ignore: int, unscored: list[i
 
 
 def make_examples(board: Leaderboard, references: References, runs: list[Run]) -> list[Example]:
-    table, chosen = case_table(board.cases, ALL, board.metric), []
+    table, chosen = case_table(per_case(board.scores), ALL, board.metric), []
     for method in board.methods:
         ordered = table[method].dropna().sort_values(ascending=board.metric not in DISTANCES)
         run = next(run for run in runs if run.method == method)
@@ -67,14 +68,22 @@ def make_examples(board: Leaderboard, references: References, runs: list[Run]) -
 def _draw(board: Leaderboard, references: References, run: Run, case: str, kind: str) -> Example:
     names, reference, image = references.names, references.read(case), references.cases[case].scan
     assert image is not None
-    scan, truth, file = read_scan([image]), reference.volume.voxels, run.files.get(case)
-    if reason := scan.grid.mismatch(reference.volume.grid):
+    scan, truth, file = (
+        read_scan([image], references.orientation),
+        reference.volume.voxels,
+        run.files.get(case),
+    )
+    if reason := reference.volume.grid.laid_on(scan.grid).mismatch(scan.grid):
         raise InputError(f"{image}: not on its reference's grid: {reason}.")
-    guess = references.read_prediction(file, case, scan.grid).volume.voxels if file else np.zeros_like(truth)
+    guess = (
+        references.read_prediction(file, case, reference.volume.grid).volume.voxels
+        if file
+        else np.zeros_like(truth)
+    )
     unscored = [names.classes[name] for name in reference.not_annotated]
     shown = outcomes(truth, guess, names.ignore, unscored)
 
-    scores = board.cases.xs((run.method, case), level=("method", "case"))
+    scores = per_case(board.scores).xs((run.method, case), level=("method", "case"))
     worst = scores["dice"].drop(ALL).idxmin()
     label = names.classes[worst]
     errors = ((truth == label) != (guess == label)) & (truth != names.ignore)

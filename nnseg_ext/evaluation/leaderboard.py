@@ -1,5 +1,6 @@
 """From per-case scores to summaries, tests and ranks."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pandas as pd
@@ -25,7 +26,7 @@ class Leaderboard:
     scores: pd.DataFrame
     """One row for each method, seed, case and structure."""
     cases: pd.DataFrame
-    """Seeds averaged, by structure, method and case."""
+    """Seeds and a patient's cases averaged, by structure, method and case."""
     structures: pd.DataFrame
     """Summaries by structure and method."""
     comparisons: pd.DataFrame
@@ -35,8 +36,10 @@ class Leaderboard:
     """One row for each method, best first."""
 
     @classmethod
-    def of(cls, scores: pd.DataFrame, metric: Metric = "dice") -> "Leaderboard":
-        cases = statistics.per_case(scores)
+    def of(
+        cls, scores: pd.DataFrame, metric: Metric = "dice", patients: Mapping[str, str] | None = None
+    ) -> "Leaderboard":
+        cases = statistics.per_case(scores, patients)
         overall = statistics.case_table(cases, ALL, metric)
         if overall.empty:
             raise InputError(f"No case has a score for {METRICS[metric]}: its masks are empty or sparse.")
@@ -92,6 +95,11 @@ class Leaderboard:
             cautions.append(
                 f"Too few cases ({count}) for tests, intervals or rank stability to mean much."
                 + (tests if methods > 1 else "")
+            )
+        if (scans := self.scores["case"].nunique()) > (patients := len(self.cases.index.unique("case"))):
+            cautions.append(
+                f"The {scans} scans are from {patients} patients, by the table of cases or DICOM's patient "
+                "id. Each patient's mean counts as one case."
             )
         if missing := self.table.index[self.table["no_file"] > 0].tolist():
             cautions.append(f"Missing prediction files got the worst scores: {', '.join(missing)}.")

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from nnseg_ext.data.grid import bounding_box
+from nnseg_ext.data.labels import Labels
 from nnseg_ext.data.names import Names
-from nnseg_ext.data.tilt import Tilt
-from nnseg_ext.data.volumes import Volume
-from nnseg_ext.evaluation.overlap import count_overlaps
+from nnseg_ext.data.straightening import Straightening
+from nnseg_ext.evaluation.overlap import Overlap, count_overlaps
 from nnseg_ext.evaluation.surface import SurfaceScores, surface_scores
 
 Status = Literal["found", "missed", "false positive", "both empty", "no file"]
@@ -46,16 +46,19 @@ class Score:
 
 
 def score_case(
-    reference: Volume, prediction: np.ndarray | None, names: Names, tolerances: Mapping[str, float]
+    reference: Labels, prediction: Labels | None, names: Names, tolerances: Mapping[str, float]
 ) -> list[Score]:
-    """Score the structures in `tolerances`. Both maps hold classes; None stands for a missing file.
+    """Score the structures in `tolerances`, each on its own whole mask. None stands for a missing file.
 
     One empty mask, or no file: 0 for every share, and the scan's diagonal for every distance. Both empty:
     nothing applies. A reference with unannotated voxels: no surface or volume scores.
     """
-    tilt = Tilt.of(reference.grid)
-    grid, given = tilt.grid, np.zeros_like(reference.voxels) if prediction is None else prediction
-    truth, guess = (tilt.straighten(classes, fill=0) for classes in (reference.voxels, given))
+    way = Straightening.of(reference.volume.grid)
+    grid, given = (
+        way.grid,
+        prediction or Labels(replace(reference.volume, voxels=np.zeros_like(reference.volume.voxels))),
+    )
+    truth, guess = (way.labels(labels.volume.voxels) for labels in (reference, given))
     box = bounding_box((truth | guess) > 0) or (slice(0, 1),) * 3
     truth, guess = truth[box].copy(), guess[box].copy()
     overlaps = count_overlaps(truth, guess, names.ignore)
@@ -63,16 +66,27 @@ def score_case(
     voxel_ml = grid.voxel_ml if complete else math.nan
     diagonal = float(np.linalg.norm(np.multiply(grid.shape, grid.spacing)))
 
+    def own_mask(labels: Labels, classes: np.ndarray, label: int) -> np.ndarray:
+        if label not in labels.overlapped:
+            return classes == label
+        (part, mask), whole = labels.overlapped[label], np.zeros(way.source.shape, bool)
+        whole[part] = mask
+        return way.labels(whole)[box]
+
     scores = []
     for name, tolerance in tolerances.items():
         label = names.classes[name]
-        overlap = overlaps[label]
+        overlap, masks = overlaps[label], None
+        if label in reference.overlapped or label in given.overlapped:
+            masks = own_mask(reference, truth, label), own_mask(given, guess, label)
+            drawn, found = masks if complete else (mask & (truth != names.ignore) for mask in masks)
+            overlap = Overlap(*map(int, map(np.count_nonzero, (drawn & found, drawn, found))))
         status = _status(bool(overlap.reference), bool(overlap.predicted), prediction is not None)
         shares = (0.0, 0.0, 0.0) if status == "no file" else (overlap.dice, overlap.precision, overlap.recall)
         if not complete or status == "both empty":
             surface = SurfaceScores(math.nan, math.nan, math.nan)
         elif status == "found":
-            masks = truth == label, guess == label
+            masks = masks or (truth == label, guess == label)
             around = bounding_box(masks[0] | masks[1])
             # The triangles' areas depend slightly on the axis order, so use the reference file's own.
             stored_truth, stored_guess = (grid.to_stored(mask[around]) for mask in masks)

@@ -1,6 +1,7 @@
-"""Summaries and paired tests. The unit is always the case."""
+"""Summaries and paired tests. The unit is the case, and a patient's cases count as one."""
 
 import warnings
+from collections.abc import Mapping
 from itertools import combinations
 
 import numpy as np
@@ -30,11 +31,19 @@ COMPARISON_COLUMNS = [
 ]
 
 
-def per_case(scores: pd.DataFrame) -> pd.DataFrame:
-    """Seeds averaged, indexed by structure, method and case, with the structure `ALL` first."""
+def per_case(scores: pd.DataFrame, patients: Mapping[str, str] | None = None) -> pd.DataFrame:
+    """Seeds averaged, indexed by structure, method and case, with the structure `ALL` first.
+
+    `patients` leads from each case to its patient's first, which then stands for the mean of them all.
+    """
     means = scores.groupby(["structure", "method", "case"], sort=False)[list(METRICS)].mean()
     overall = pd.concat({ALL: means.groupby(["method", "case"], sort=False).mean()}, names=["structure"])
-    return pd.concat([overall, means])
+    cases = pd.concat([overall, means])
+    return (
+        cases.rename(patients, level="case").groupby(cases.index.names, sort=False).mean()
+        if patients
+        else cases
+    )
 
 
 def case_table(cases: pd.DataFrame, structure: str, metric: str) -> pd.DataFrame:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from nnseg_ext.data.names import SIDES, Names, words
+from nnseg_ext.data.names import Names
+from nnseg_ext.data.spelling import SIDES, words
 
 DEFAULT_MM = 2.0
 # Those of the FLARE challenges.

@@ -7,8 +7,9 @@ import numpy as np
 
 from nnseg_ext.data.files import visible_entries
 from nnseg_ext.data.grid import Grid
-from nnseg_ext.data.names import slug
-from nnseg_ext.data.volumes import write_volume
+from nnseg_ext.data.outputs import output_folder
+from nnseg_ext.data.straightening import Straightening
+from nnseg_ext.data.volumes import Volume, write_volume
 from nnseg_ext.errors import InputError
 from nnseg_ext.inference.folder import open_model
 from nnseg_ext.inference.model import Experts
@@ -20,7 +21,11 @@ from nnseg_ext.planning.plans import LOCATOR
 
 
 def write_atlas(
-    model: Path, output: Path, scan: list[Path] | None = None, device: str | None = None
+    model: Path,
+    output: Path,
+    scan: list[Path] | None = None,
+    device: str | None = None,
+    orientation: str | None = None,
 ) -> list[Path]:
     """Write each organ's probabilities: in their usual places, or placed on a scan and on its grid."""
     if output.is_file() or visible_entries(output):
@@ -33,9 +38,12 @@ def write_atlas(
         if scan:
             if LOCATOR not in trained.configurations:
                 raise InputError(f"{model} has no locator to place its atlas. Leave out --scan.")
-            volume = read_like_training(scan, trained.plans.pipeline.hounsfield)
+            volume = read_like_training(scan, trained.plans.pipeline.hounsfield, orientation)
+            way = Straightening.of(volume.grid)
             locator = trained.segmenter(LOCATOR, Options(choose_device(device), mirror=False))
-            placements = Experts(locator, atlas, {}).locate(volume).placements
+            placements = (
+                Experts(locator, atlas, {}).locate(Volume(way.scan(volume.voxels), way.grid)).placements
+            )
     anchor = max(atlas.maps, key=lambda label: atlas.maps[label].volume)
 
     written = []
@@ -45,13 +53,14 @@ def write_atlas(
         organ = atlas.maps[label]
         if volume:
             grid = volume.grid
-            probability = organ.on_frame(Frame.of(grid), placements[label].centre)
+            probability = way.restore(organ.on_frame(Frame.of(way.grid), placements[label].centre))
         else:
             probability = organ.probability
             corner = atlas.layout.offsets[anchor, label] - organ.spacing * (np.array(probability.shape) // 2)
             grid = Grid(
                 nib.affines.from_matvec(np.eye(3) * organ.spacing, corner[::-1]), probability.shape[::-1]
             )
-        written.append(output / f"{slug(name)}.nii.gz")
-        write_volume(written[-1], probability, grid)
+        written.append(output / f"{trained.names.slugs[name]}.nii.gz")
+        with output_folder(output, "atlas") as guarded, guarded.writing(written[-1].name) as draft:
+            write_volume(draft, probability, grid)
     return written

@@ -22,6 +22,28 @@ _NUMPY_GLOBALS: list[Any] = [
 ]
 
 
+def fold_folders(model: Path) -> list[Path]:
+    """Of a folder from `nnUNetv2_train`: the numbered folds or, without any, the fold `all`."""
+    numbered = [
+        folder
+        for folder in sorted(model.glob("fold_[0-9]*"))
+        if folder.name[5:].isdecimal() and folder.is_dir()
+    ]
+    return numbered or list(model.glob("fold_all"))
+
+
+def finished_folds(model: Path) -> list[Path]:
+    """Their final checkpoints. An ensemble that lacks one of its folds would be another model."""
+    if not (folds := fold_folders(model)):
+        raise InputError(f"{model} is no model: it has no fold of nnU-Net's.")
+    if unfinished := [folder.name for folder in folds if not (folder / FINAL).is_file()]:
+        raise InputError(
+            f"{model}: {', '.join(unfinished)} did not finish, and has no {FINAL}. Train it to its end, or "
+            "move it away."
+        )
+    return [folder / FINAL for folder in folds]
+
+
 def write_checkpoint(file: Path, content: dict[str, Any]) -> None:
     with staged(file) as draft, draft.open("wb") as stream:
         torch.save(content, stream)

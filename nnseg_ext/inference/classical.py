@@ -23,6 +23,7 @@ class ClassicalModel:
     preprocessor: Preprocessor
     atlas: Atlas
     largest_component: list[str]
+    orient = None
 
     def segment(
         self, scan: Volume, structures: Sequence[str] | None = None, receive: Receiver | None = None

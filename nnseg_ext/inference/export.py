@@ -7,24 +7,41 @@ from pathlib import Path
 
 import torch
 
+from nnseg_ext.data.dataset import user_names
 from nnseg_ext.data.files import read_json, staged, write_json
 from nnseg_ext.errors import InputError
 from nnseg_ext.inference import folder
 from nnseg_ext.inference.checkpoints import FINAL
+from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.networks.build import NETWORKS
 from nnseg_ext.planning.plans import ISOTROPIC
+from nnseg_ext.planning.resampling import CPU
 
 log = logging.getLogger(__name__)
 
 
 def export(model: Path, out: Path, stock: bool = False) -> Path:
     """Write a model as one file or, with `stock`, its generalist as a folder that plain nnU-Net runs."""
-    if out.exists():
+    if out.exists() or out.is_symlink():
         raise InputError(f"{out} exists. Choose another name.")
     with folder.open_model(model) as stored, staged(out) as draft:
+        _check(stored, model)
         (_write_stock if stock else _write_archive)(stored, draft)
     log.info(f"Exported to {out}")
     return out
+
+
+def _check(stored: folder.Stored, model: Path) -> None:
+    """Whoever gets a damaged model could not mend it, so each network is built as prediction builds it."""
+    trained = stored.trained
+    user_names(read_json(stored.root / folder.DESCRIPTION))
+    for name in trained.configurations:
+        try:
+            networks = trained.segmenter(name, Options(CPU, exact=True)).window.networks
+        except InputError as error:
+            raise InputError(f"{model}: {name}: {error}") from error
+        if not all(weight.isfinite().all() for network in networks for weight in network.parameters()):
+            raise InputError(f"{model}: the weights of {name} are damaged. Copy the model again.")
 
 
 def _write_archive(stored: folder.Stored, file: Path) -> None:

@@ -1,6 +1,6 @@
 """The model that `nnseg train` writes. It needs nothing else to predict, as a folder or as an archive."""
 
-import itertools
+import json
 import logging
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from isal.isal_zlib import crc32
 from pydantic import ValidationError
 from safetensors import SafetensorError
 
@@ -19,18 +20,17 @@ from nnseg_ext.data.files import (
     digest,
     read_json,
     require_version,
-    staged,
     stamp,
     visible_entries,
-    write_json,
 )
 from nnseg_ext.data.names import Names
+from nnseg_ext.data.outputs import Output, set_aside
 from nnseg_ext.errors import InputError
-from nnseg_ext.inference.checkpoints import FINAL
+from nnseg_ext.inference.checkpoints import fold_folders
 from nnseg_ext.inference.model import Composition, Experts, Model, Predictor
 from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.networks.build import Weights
-from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, REFINER, Plans, expert_configuration
+from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, REFINER, Plans
 from nnseg_ext.planning.preprocessing import Preprocessor
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Trained:
         """The generalist is kept even where it lost, for `nnseg export --stock`."""
         if self.plans.pipeline.method == "classical":
             return []
-        guided = [LOCATOR, *map(expert_configuration, self.parts.experts)] if self.atlas else []
+        guided = [LOCATOR, *map(self.plans.expert_configuration, self.parts.experts)] if self.atlas else []
         return list(dict.fromkeys([self.parts.base, ISOTROPIC, *guided]))
 
     def segmenter(self, configuration: str, options: Options) -> Segmenter:
@@ -77,7 +77,7 @@ class Trained:
         parts, experts = self.parts, None
         if self.atlas is not None:
             networks = {
-                self.names.classes[organ]: self.segmenter(expert_configuration(organ), options)
+                self.names.classes[organ]: self.segmenter(self.plans.expert_configuration(organ), options)
                 for organ in parts.experts
             }
             experts = Experts(
@@ -108,39 +108,45 @@ def check_destination(folder: Path, origin: str | None) -> None:
 
 
 def save_model(
-    folder: Path, trained: Trained, facts: dict[str, Any], description: dict[str, Any], card: str
+    output: Output, trained: Trained, facts: dict[str, Any], description: dict[str, Any], card: str
 ) -> None:
     """`facts` has the `origin`, the `folds` and the `runs` of the training, and its `report`.
 
     The manifest claims the folder first and gets its composition last, so a cut-off save can be redone.
     """
+    folder = output.folder
     check_destination(folder, facts["origin"])
     earlier = read_json(folder / MANIFEST) if (folder / MANIFEST).is_file() else {}
     parts = trained.parts.model_dump()
     if "composition" in earlier and (earlier["runs"], earlier["composition"]) != (facts["runs"], parts):
-        names = (Path(f"{folder.resolve()}.outdated{number}") for number in itertools.count(1))
-        kept = folder.resolve().rename(next(name for name in names if not name.exists()))
-        log.warning(f"The model from before that change is now {kept}")
+        log.warning(f"The model from before that change is now {set_aside(folder.resolve())}")
         earlier = {}
 
-    manifest = {"format_version": FORMAT_VERSION, "names": trained.names.to_json(), **facts}
+    def write_json(name: str, content: Any) -> None:
+        output.write_text(name, json.dumps(content, indent=2) + "\n")
+
+    manifest, checksums = {"format_version": FORMAT_VERSION, "names": trained.names.to_json(), **facts}, {}
     if not earlier:
-        write_json(folder / MANIFEST, manifest)
+        write_json(MANIFEST, manifest)
     for name in trained.configurations:
         for fold, weights in zip(facts["folds"], trained.weights(name), strict=True):
             # nnU-Net's networks hold some layers under two names, and safetensors refuses shared memory.
-            tensors = {key: value.clone().contiguous() for key, value in weights.items()}
-            with staged(folder / weights_name(name, fold)) as draft:
-                draft.write_bytes(safetensors.torch.save(tensors))
+            content = safetensors.torch.save(
+                {key: value.clone().contiguous() for key, value in weights.items()}
+            )
+            checksums[weights_name(name, fold)] = crc32(content)
+            with output.writing(weights_name(name, fold)) as draft:
+                draft.write_bytes(content)
     if trained.atlas:
-        trained.atlas.save(folder / ATLAS)
-    write_json(folder / PLANS, trained.plans.shareable())
+        with output.writing(ATLAS) as draft:
+            trained.atlas.save(draft)
+            checksums[ATLAS] = crc32(draft.read_bytes())
+    write_json(PLANS, trained.plans.shareable())
     # A data set's description can also list its files, or its authors' notes.
     shared = ("channel_names", "labels", "file_ending", "numTraining", "nnseg")
-    write_json(folder / DESCRIPTION, {key: description[key] for key in shared if key in description})
-    with staged(folder / CARD) as draft:
-        draft.write_text(card, encoding="utf-8")
-    write_json(folder / MANIFEST, manifest | {"composition": parts})
+    write_json(DESCRIPTION, {key: description[key] for key in shared if key in description})
+    output.write_text(CARD, card)
+    write_json(MANIFEST, manifest | {"checksums": checksums, "composition": parts})
 
 
 @dataclass(frozen=True)
@@ -176,28 +182,34 @@ def _read(root: Readable, source: Path) -> Stored:
         raise InputError(f"{source} was not written to its end. Repeat the command that made it.")
     plans = Plans.parse(read_json(root / PLANS), source)
 
-    def weights(name: str) -> list[Weights]:
-        return [
-            safetensors.torch.load((root / weights_name(name, fold)).read_bytes())
-            for fold in manifest["folds"]
-        ]
+    def checked(name: str) -> bytes:
+        content = (root / name).read_bytes()
+        if (checksum := manifest.get("checksums", {}).get(name)) is not None and checksum != crc32(content):
+            raise InputError(
+                f"{source}: a file is missing or damaged ({name} is not as it was saved). Copy the model "
+                "again."
+            )
+        return content
 
-    atlas = (
-        Atlas.load(root / ATLAS) if plans.pipeline.experts or plans.pipeline.method == "classical" else None
-    )
+    def weights(name: str) -> list[Weights]:
+        return [safetensors.torch.load(checked(weights_name(name, fold))) for fold in manifest["folds"]]
+
+    atlas = None
+    if plans.pipeline.experts or plans.pipeline.method == "classical":
+        checked(ATLAS)
+        atlas = Atlas.load(root / ATLAS)
     parts = Composition.model_validate(manifest["composition"])
     return Stored(root, manifest, Trained(plans, Names.parse(manifest["names"]), parts, weights, atlas))
 
 
 def load_model(source: Path, options: Options) -> tuple[Predictor, str]:
     """Open a model of ours or a folder from `nnUNetv2_train`. Also gives a hash that tells it from others."""
-    # Numbered folds or, without any, the fold `all`.
-    folds = sorted(source.glob(f"fold_[0-9]*/{FINAL}")) or sorted(source.glob(f"fold_all/{FINAL}"))
-    if folds:
+    if fold_folders(source):
         from nnseg_ext.inference.stock import StockModel  # Loads nnU-Net's readers, which is slow.
 
-        return StockModel(source, folds, options), digest(list(map(stamp, folds)))
+        model = StockModel(source, options)
+        return model, digest(list(map(stamp, model.checkpoints)))
     if source.is_dir() and not (source / MANIFEST).is_file():
-        raise InputError(f"{source} is no model: it has neither {MANIFEST} nor a finished nnU-Net fold.")
+        raise InputError(f"{source} is no model: it has neither {MANIFEST} nor a fold of nnU-Net's.")
     with open_model(source) as stored:
         return stored.trained.predictor(options), digest(stored.manifest)

@@ -40,6 +40,11 @@ class Predictor(Protocol):
         """For each channel, whether all training scans were in Hounsfield units."""
         ...
 
+    @property
+    def orient(self) -> Callable[[str], None] | None:
+        """Takes the orientation that the training scans were stored in, if the model does not record it."""
+        ...
+
     def segment(
         self, scan: Volume, structures: Sequence[str] | None = None, receive: Receiver | None = None
     ) -> np.ndarray:
@@ -135,6 +140,7 @@ class Model:
     skips: bool = False
     first_stage: Segmenter | None = None
     """Where the base is the second of two, the network that tells it where to look."""
+    orient = None
 
     def segment(
         self, scan: Volume, structures: Sequence[str] | None = None, receive: Receiver | None = None

@@ -1,21 +1,25 @@
 """`nnseg predict`."""
 
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from nnseg_ext.data import results
-from nnseg_ext.data.discovery import find_scans
-from nnseg_ext.data.files import digest, stamps
-from nnseg_ext.data.names import slug
-from nnseg_ext.data.tilt import Tilt
-from nnseg_ext.data.volumes import Volume, in_hounsfield_units, read_scan, write_volume
+from nnseg_ext.data.discovery import Scan, earlier_names, find_scans
+from nnseg_ext.data.grid import Grid, axis_directions
+from nnseg_ext.data.inventory import skip_dicom_files
+from nnseg_ext.data.outputs import output_folder
+from nnseg_ext.data.straightening import Straightening
+from nnseg_ext.data.volumes import Volume, in_hounsfield_units, is_dicom, read_grid, read_scan
 from nnseg_ext.errors import InputError, Problems, enough_memory
 from nnseg_ext.inference.folder import load_model
 from nnseg_ext.inference.model import Predictor
-from nnseg_ext.inference.receipts import Receipt
+from nnseg_ext.inference.result_folder import ResultFolder
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.progress import track
@@ -35,68 +39,81 @@ def predict(
     file_format: results.Format = "nifti",
     probabilities: bool = False,
     quiet: bool = False,
+    orientation: str | None = None,
+    trained_orientation: str | None = None,
 ) -> list[Path]:
     """Write one result for a scan, or for each in a folder, and `volumes.csv`.
 
     Scans that the same call has finished before are skipped. A bad scan does not stop the others: the
-    error comes after they are written. `quiet` leaves out the line for each scan.
+    error comes after they are written. `quiet` leaves out the line for each scan. `orientation` is that of
+    scans whose header gives none, and `trained_orientation` that of a plain nnU-Net model's training scans.
     """
+    for stated in filter(None, (orientation, trained_orientation)):
+        axis_directions(stated)
     loaded, identity = load_model(model, Options(choose_device(device), mirror=tta, exact=exact))
     wanted = loaded.names.select(organs) if organs else list(loaded.names.structures)
-    cases = find_scans(scans, channels=len(loaded.hounsfield))
-    homes = {(path if path.is_dir() else path.parent).resolve() for paths in cases.values() for path in paths}
-    if output.is_file() or output.resolve() in homes:
-        raise InputError(f"{output} is a file, or holds the scans themselves. Choose another output folder.")
-    request = [identity, wanted, tta, exact, file_format, probabilities]
-    receipts = {
-        case: Receipt(output / f"{case}{results.ENDINGS[file_format]}", digest([request, stamps(files)]))
-        for case, files in cases.items()
-    }
-    finished = {case for case, receipt in receipts.items() if receipt.is_finished() and not overwrite}
-    taken = [
-        each.result.name for case, each in receipts.items() if case not in finished and each.result.exists()
-    ]
-    if taken and not overwrite:
-        raise InputError(
-            f"{output} already has {', '.join(taken[:5])}, from another model, scan or options. Choose "
-            "another folder, or --overwrite."
-        )
-    if finished:
-        log.info(f"Skipping {len(finished)} scans that are finished.")
-
     problems = Problems()
-    with results.volume_table(output) as volumes:
-        for case, files in track(cases.items(), "Predicting", len(cases)):
-            receipt, cure = receipts[case], "Free some, or crop the scan."
-            with problems.caught(), enough_memory(files[0], cure):
-                if case not in finished:
+    cases = find_scans(scans, problems, len(loaded.hounsfield), earlier_names(output))
+    inputs = [path for scan in cases.values() for path in scan.channels]
+    if output.is_file() or output.resolve() in {
+        (path if path.is_dir() else path.parent).resolve() for path in inputs
+    }:
+        raise InputError(f"{output} is a file, or holds the scans themselves. Choose another output folder.")
+    if loaded.orient is not None:
+        trained_orientation = trained_orientation or _common_orientation(model, cases, orientation)
+        loaded.orient(trained_orientation)
+    elif trained_orientation:
+        raise InputError(f"{model} turns every scan to its own orientation. Leave out --trained-orientation.")
+
+    recipe = [identity, tta, exact, orientation, trained_orientation]
+    with output_folder(output, "predict", inputs, keeps_others=overwrite) as guarded:
+        folder = ResultFolder(guarded, loaded.names, wanted, file_format, probabilities, recipe, cases)
+        finished = set() if overwrite else folder.finished()
+        pending = {case: scan.channels for case, scan in cases.items() if case not in finished}
+        folder.make_room(pending, overwrite)
+        if finished:
+            log.info(f"Skipping {len(finished)} scans that are finished.")
+        try:
+            for case, files in track(pending.items(), "Predicting", len(pending)):
+                with problems.caught(), enough_memory(files[0], "Free some, or crop the scan."):
                     results.check_format(file_format, files[0])
-                    soft = output / results.PROBABILITIES / case if probabilities else None
-                    classes = _segment(loaded, read_like_training(files, loaded.hounsfield), wanted, soft)
-                    found = results.millilitres(classes, loaded.names)
-                    receipt.sign({name: found[name] for name in wanted})
-                    results.write_result(receipt.result, file_format, classes, loaded.names, wanted, files[0])
-                    missing = [name for name in wanted if not found[name]]
-                    line = f"{receipt.result}" + (f" (not found: {', '.join(missing)})" if missing else "")
+                    scan = read_like_training(files, loaded.hounsfield, orientation)
+                    save = partial(folder.write_probability, case) if probabilities else None
+                    try:
+                        classes = segment(loaded, scan, wanted, save)
+                    except InputError as error:
+                        raise InputError(f"{files[0]}: {error}") from error
+                    missing = [name for name, ml in folder.write(case, classes).items() if not ml]
+                    line = f"{files[0]} -> {folder.file(case)}" + (
+                        f" (not found: {', '.join(missing)})" if missing else ""
+                    )
                     log.log(logging.DEBUG if quiet else logging.INFO, line)
-                volumes[case] = receipt.volumes()
+                    _note_input(files[0], scan.grid, file_format, problems)
+        finally:
+            folder.write_volumes()
+    problems.report_skipped()
     problems.raise_any()
-    return [receipt.result for receipt in receipts.values()]
+    return list(map(folder.file, cases))
 
 
-def _segment(model: Predictor, scan: Volume, wanted: list[str], probabilities: Path | None) -> Volume:
-    tilt = Tilt.of(scan.grid)
+def segment(
+    model: Predictor,
+    scan: Volume,
+    wanted: list[str],
+    save: Callable[[str, np.ndarray, Grid], None] | None = None,
+) -> Volume:
+    """Classes on the scan's own grid. `save` takes each structure's probabilities, and that grid."""
+    way = Straightening.of(scan.grid)
+    receive = (lambda name, values: save(name, way.restore(values), scan.grid)) if save else None
+    return Volume(
+        way.restore(model.segment(Volume(way.scan(scan.voxels), way.grid), wanted, receive)), scan.grid
+    )
 
-    def save(name: str, values: np.ndarray) -> None:
-        assert probabilities is not None
-        write_volume(probabilities / f"{slug(name)}.nii.gz", tilt.restore(values), scan.grid)
 
-    straight = Volume(tilt.straighten(scan.voxels), tilt.grid)
-    return Volume(tilt.restore(model.segment(straight, wanted, save if probabilities else None)), scan.grid)
-
-
-def read_like_training(files: Sequence[Path], hounsfield: Sequence[bool]) -> Volume:
-    scan = read_scan(files)
+def read_like_training(
+    files: Sequence[Path], hounsfield: Sequence[bool], orientation: str | None = None
+) -> Volume:
+    scan = read_scan(files, orientation)
     if len(scan.voxels) != len(hounsfield):
         raise InputError(
             f"{files[0]}: it has {len(scan.voxels)} channels, and the model takes {len(hounsfield)}. Give "
@@ -108,3 +125,35 @@ def read_like_training(files: Sequence[Path], hounsfield: Sequence[bool]) -> Vol
             "was trained on Hounsfield units. Export it without rescaling or offset."
         )
     return scan
+
+
+def _common_orientation(model: Path, cases: Mapping[str, Scan], stated: str | None) -> str:
+    """For a model that knows its scans only in the order that they were stored in, and does not say which."""
+    found = defaultdict(list)
+    for scan in cases.values():
+        with suppress(InputError):  # Reading it will say why.
+            found[read_grid(scan.channels[0], stated).orientation].append(scan.channels[0])
+    cure = "Say how its training scans were stored, as in --trained-orientation LPS."
+    if len(found) > 1:
+        listed = "; ".join(f"{len(files)} as {axes}, such as {files[0]}" for axes, files in found.items())
+        raise InputError(
+            f"{model} is right for one orientation only, and these scans are stored in several: {listed}. "
+            f"{cure}"
+        )
+    assumed = next(iter(found), "RAS")
+    if found:
+        log.warning(
+            f"{model} does not record its orientation, so it is assumed to be {assumed}, as these scans' is. "
+            f"If not: {cure}"
+        )
+    return assumed
+
+
+def _note_input(scan: Path, grid: Grid, file_format: results.Format, problems: Problems) -> None:
+    if is_dicom(scan):
+        skip_dicom_files(scan, problems)
+    if grid.slice_positions is not None and results.ENDINGS[file_format] != ".dcm":
+        log.warning(
+            f"{scan}: its slices are unevenly spaced. The result has the same slices, but only dicom-seg and "
+            "rtstruct can hold their positions."
+        )

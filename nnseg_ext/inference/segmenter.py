@@ -89,9 +89,11 @@ class Segmenter:
         mirror_axes: Sequence[int],
         step: float = 0.5,
         short: float = 0,
+        further_channels: int = 0,
     ) -> "Segmenter":
         preprocessor = Preprocessor(configuration, intensities)
-        networks = [load_network(configuration, len(preprocessor.schemes), classes, each) for each in folds]
+        channels = len(preprocessor.schemes) + further_channels
+        networks = [load_network(configuration, channels, classes, each) for each in folds]
         window = SlidingWindow(
             [for_prediction(network, options.device, options.exact) for network in networks],
             configuration["patch_size"],

@@ -66,7 +66,9 @@ def load_network(
     with torch.device("meta" if skip else "cpu"):
         network = build_network(configuration, channels, classes)
     try:
-        network.load_state_dict(weights, assign=skip)
+        # Models are often passed on in float16, to halve their size.
+        full = {key: value.float() if value.is_floating_point() else value for key, value in weights.items()}
+        network.load_state_dict(full, assign=skip)
     except RuntimeError as error:
         raise InputError("Its weights are not those of the network that its plans name.") from error
     return network

@@ -1,35 +1,50 @@
 """ImageNet weights for the Swin U-Net and TransUNet."""
 
-import pickle
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import timm
 from huggingface_hub import hf_hub_download
-from safetensors import SafetensorError
 from timm.layers import resample_abs_pos_embed, resize_rel_pos_bias_table
 from timm.models.swin_transformer import SwinTransformerBlock
 from torch import nn
 
+from nnseg_ext.data.files import stamp
 from nnseg_ext.errors import InputError
 from nnseg_ext.networks.swin_unet import SwinDecoder, SwinUNet
 from nnseg_ext.networks.transunet import TransUNet
 
-MODELS = {SwinUNet: "swin_tiny_patch4_window7_224.ms_in1k", TransUNet: "vit_base_r50_s16_224.orig_in21k"}
+SWIN, HYBRID = "swin_tiny_patch4_window7_224.ms_in1k", "vit_base_r50_s16_224.orig_in21k"
+
+
+def check_weights(network: str, file: Path) -> None:
+    """Refuse a file that is not for this network, before any stage has trained."""
+    _check(HYBRID if network == "transunet" else SWIN, file, stamp(file))
+
+
+@cache
+def _check(model: str, file: Path, _stamp: str) -> None:
+    _read(model, file, channels=3)
+
+
+def _read(model: str, file: Path, channels: int) -> nn.Module:
+    try:
+        return timm.create_model(
+            model, pretrained=True, pretrained_cfg_overlay={"file": str(file)}, in_chans=channels
+        )
+    except Exception as error:  # What timm raises depends on what the file holds.
+        raise InputError(
+            f"{file}: not the weights of timm/{model} ({' '.join(str(error).split())[:200]})."
+        ) from error
 
 
 def load_imagenet(network: SwinUNet | TransUNet, source: str) -> None:
     """`imagenet` is downloaded once and then read from the cache. Any other source is a file."""
-    model = next(name for kind, name in MODELS.items() if isinstance(network, kind))
-    file = _download(model) if source == "imagenet" else Path(source)
+    model = SWIN if isinstance(network, SwinUNet) else HYBRID
     channels = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d)).in_channels
-    try:
-        trained = timm.create_model(
-            model, pretrained=True, pretrained_cfg_overlay={"file": str(file)}, in_chans=channels
-        )
-    except (OSError, RuntimeError, KeyError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
-        raise InputError(f"{file}: not the weights of timm/{model} ({str(error)[:200]}).") from error
+    trained = _read(model, _download(model) if source == "imagenet" else Path(source), channels)
     if isinstance(network, SwinUNet):
         _start_swin(network, trained)
     else:

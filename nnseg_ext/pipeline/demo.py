@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 
 from nnseg_ext.data.colours import colour
 from nnseg_ext.data.files import staged, visible_entries
+from nnseg_ext.data.outputs import Output
 from nnseg_ext.data.phantoms import NAMES, Cohort, write_cohort
 from nnseg_ext.data.volumes import read_scan
 from nnseg_ext.errors import InputError
@@ -69,5 +70,5 @@ def _draw_overlay(cohort: Cohort, prediction: Path, file: Path) -> None:
     starts = np.cumsum([16, *(draw.textlength(name, font(18)) + 44 for name in NAMES.structures)])
     for name, tint, start in zip(NAMES.structures, colours, starts, strict=False):
         draw.text((start, 2 * PICTURE_PIXELS + 6), name, tint, font(18))
-    with staged(file) as draft:
+    with Output(file.parent, "demo").writing(file.name) as draft:
         sheet.save(draft)

@@ -146,7 +146,9 @@ def _doubts(fold: Fold, legend: dict[str, str], options: Options) -> tuple[Table
         )
         if len(views) < DOUBTS_SHOWN:
             scan, _ = dataset.read(dataset.cases[case])
-            labels = dataset.user_names.read_labels(fold.pseudo_files.file(case), on=scan.grid).voxels
+            labels = dataset.user_names.read_labels(
+                fold.pseudo_files.file(case), scan.grid, dataset.orientation
+            ).voxels
             labels[labels == dataset.names.ignore] = 0
             point = busiest_point(labels == dataset.names.classes.get(weakest, -1))
             views.append(_Views(case, _pictures(scan, labels, legend, list(point))))

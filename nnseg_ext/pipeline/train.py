@@ -11,6 +11,7 @@ import torch
 
 from nnseg_ext.data.files import digest
 from nnseg_ext.data.locks import locked
+from nnseg_ext.data.outputs import RECEIPTS, Output
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError, enough_memory
 from nnseg_ext.inference.folder import Trained, check_destination, save_model
@@ -102,16 +103,29 @@ def write_model(folds: Sequence[Fold], out: Path, device: torch.device, origin: 
         trials[0].atlas,
     )
     with locked(first.workspace.results / first.dataset_name, wait=True):
-        save_model(out, trained, facts, first.dataset.description, model_card(folds, selection))
+        save_model(
+            Output(out, "train", receipts=_receipts(first) / out.resolve().name),
+            trained,
+            facts,
+            first.dataset.description,
+            model_card(folds, selection),
+        )
     return selection
 
 
 def _write_model_and_report(folds: Sequence[Fold], out: Path, device: torch.device) -> Selection:
     started, options = time.monotonic(), Options(device)
     selection = write_model(folds, out, device, _origin(folds))
-    write_training_report(report_file(out), folds, selection, Trial(folds[0], options).atlas, options)
+    report = report_file(out)
+    with Output(report.parent, "train", receipts=_receipts(folds[0])).writing(report.name) as draft:
+        write_training_report(draft, folds, selection, Trial(folds[0], options).atlas, options)
     log.info(f"  validation, the model and its report took {format_duration(time.monotonic() - started)}")
     return selection
+
+
+def _receipts(fold: Fold) -> Path:
+    """With the training, as a model is passed on and its report lies among the user's files."""
+    return fold.workspace.results / fold.dataset_name / RECEIPTS
 
 
 def _origin(folds: Sequence[Fold]) -> str:

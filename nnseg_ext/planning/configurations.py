@@ -18,6 +18,7 @@ from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from nnseg_ext.errors import InputError
 from nnseg_ext.networks import unpadded_unet
 from nnseg_ext.networks.build import NETWORKS
+from nnseg_ext.planning.effects import WITH_WINDOW
 from nnseg_ext.planning.fingerprint import Fingerprint
 from nnseg_ext.planning.plans import PLANS_NAME
 
@@ -38,13 +39,12 @@ class Sizes:
     """At least. Normalising takes more than one voxel at the bottom."""
     width_multiple: int
     published_width: int
-    has_imagenet: bool = False
 
 
 SIZES = {
-    "swin": Sizes(32, 32, 3, 96, has_imagenet=True),
-    "swin_light": Sizes(32, 32, 3, 96, has_imagenet=True),
-    "transunet": Sizes(16, 32, 3, 96, has_imagenet=True),
+    "swin": Sizes(32, 32, 3, 96),
+    "swin_light": Sizes(32, 32, 3, 96),
+    "transunet": Sizes(16, 32, 3, 96),
     "utnet": Sizes(16, 32, 4, 32),
     "swin3d": Sizes(32, 32, 3, 96),
     "swinunetr": Sizes(32, 64, 12, 48),
@@ -101,7 +101,7 @@ class ConfigurationPlanner(ExperimentPlanner):
         sizes, edges = SIZES[network], [_round_up(edge, SIZES[network].edge_multiple) for edge in patch]
         edges[int(np.argmax(patch))] = max(*edges, sizes.longest_edge)
         settings: dict[str, Any] = {"size": edges, "width": _round_up(width, sizes.width_multiple)}
-        if network in ("swin", "swin_light"):
+        if network in WITH_WINDOW:
             # A window that does not divide the slice would spend attention on padding.
             settings["window"] = window or 7 + any(edge % (7 * sizes.edge_multiple) for edge in edges)
         # Normalisation and resampling are as for any other configuration.

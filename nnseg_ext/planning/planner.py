@@ -2,16 +2,18 @@
 
 import json
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from nnseg_ext.data.dataset import Dataset
-from nnseg_ext.data.volumes import NIFTI_ENDINGS
+from nnseg_ext.data.formats import nifti
 from nnseg_ext.errors import InputError
 from nnseg_ext.planning import plans
 from nnseg_ext.planning.configurations import Configuration
+from nnseg_ext.planning.effects import NNUNETS_OWN, PSEUDO_LABEL_KEYS
 from nnseg_ext.planning.fingerprint import CaseFacts, Fingerprint
 from nnseg_ext.planning.hardware import Hardware
 from nnseg_ext.planning.plans import (
@@ -28,6 +30,7 @@ from nnseg_ext.planning.settings import (
     MethodName,
     Settings,
     StageSettings,
+    changed_keys,
     format_duration,
 )
 from nnseg_ext.planning.sizing import Sized, Sizer
@@ -92,6 +95,7 @@ class Planner:
             ):
                 configurations[name], recipes[name] = own, recipe
         scheduler.explain_mirroring(recipes)
+        self._explain_unused(stages, validates)
         expected = overhead + sum(recipe.expected_seconds for recipe in recipes.values())
         self._explain_time(expected, budget)
 
@@ -136,7 +140,7 @@ class Planner:
             reason += f"; {copies} copies of other scans left out"
         if method in SEMI_SUPERVISED and not self._has_unlabelled:
             raise InputError(f"The method is {method}, but every slice of every scan is labelled.")
-        if method == "nnunet" and settings.student.network not in ("unet", "resenc", "unet2d"):
+        if method == "nnunet" and settings.student.network not in NNUNETS_OWN:
             raise InputError("The method nnunet trains nnU-Net's own networks: unet, resenc or unet2d.")
         if method == "nnunet" and any(case.note.not_annotated for case in self.dataset.cases.values()):
             raise InputError("The method nnunet would learn unannotated structures as background.")
@@ -237,6 +241,32 @@ class Planner:
             seconds += 2 * every_case / min(self.settings.folds, len(self.cohort.patients))
         return seconds
 
+    def _explain_unused(self, stages: Collection[str], validates: bool) -> None:
+        """No error, as one list of settings may serve data that needs a stage and data that does not."""
+        planned = {
+            "teacher": TEACHER,
+            "student": ISOTROPIC,
+            "refiner": REFINER,
+            "locator": LOCATOR,
+            "expert": "experts",
+        }
+        idle = {
+            **dict.fromkeys(PSEUDO_LABEL_KEYS, self.method != "teacher_student"),
+            "consistency_weight": self.method not in SEMI_SUPERVISED,
+            "patience": not validates,
+        }
+        unused = [
+            key
+            for key in changed_keys(self.settings)
+            for stage, _, name in [key.partition(".")]
+            if (name and (planned[stage] not in stages or idle.get(name)))
+            or (key == "experts" and key not in stages)
+        ]
+        if unused:
+            self._decide(
+                "unused settings", ", ".join(unused), "these plans have no stage, loss or validation for them"
+            )
+
     def _explain_time(self, expected: float, budget: float) -> None:
         reason = "no budget: a full nnU-Net-length run"
         if budget < math.inf:
@@ -247,7 +277,7 @@ class Planner:
     def _assemble(self, configurations: dict[str, Configuration], pipeline: Pipeline) -> Plans:
         stock = self.fingerprint.for_nnunet()
         reader = (
-            "NibabelIOWithReorient" if self.dataset.ending in NIFTI_ENDINGS else "SimpleITKIOWithReorient"
+            "NibabelIOWithReorient" if self.dataset.ending in nifti.ENDINGS else "SimpleITKIOWithReorient"
         )
         content = {
             "dataset_name": self.dataset.folder.name,

@@ -6,17 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from nnseg_ext.data.files import read_json, require_version
-from nnseg_ext.data.names import slug
 from nnseg_ext.errors import InputError
 from nnseg_ext.planning.settings import ExpertStart, MethodName, Optimizer, Strict, Training
 
 PLANS_NAME = "nnsegPlans"
 FORMAT_VERSION = 1
 TEACHER, ISOTROPIC, LOCATOR, REFINER = "2d", "3d_iso", "3d_locator", "3d_refine"
-
-
-def expert_configuration(organ: str) -> str:
-    return f"expert_{slug(organ)}"
 
 
 class Recipe(Training):
@@ -125,6 +120,10 @@ class Plans:
     def leaves_out_pseudo_labels(self, name: str) -> bool:
         """An expert that gives them no weight fills its batches with true labels."""
         return "expert" in self.configuration(name) and not self.recipe(name).pseudo_weight
+
+    def expert_configuration(self, organ: str) -> str:
+        experts = self.content["configurations"].items()
+        return {own["expert"]["organ"]: name for name, own in experts if "expert" in own}[organ]
 
     def expert(self, name: str) -> Expert:
         return Expert.model_validate(self.configuration(name)["expert"])

@@ -10,8 +10,8 @@ from nnseg_ext.planning.settings import Optimizer, StageSettings, Training
 # nnU-Net's SGD and mirroring pay off over long runs. In short ones Muon without mirroring learns far more.
 LONG_RUN_STEPS = 25_000
 MIN_EPOCHS = 10
-# Slices turned upside down are as costly to learn as mirrored ones.
-SHORT_RUN_ROTATION = 30
+# Slices turned upside down are as costly to learn as mirrored ones, and have left and right swapped.
+SMALL_ROTATION = 30
 
 Start = Literal["random", "transformer", "imagenet", "generalist"]
 """`transformer` is random weights too, in a network that a U-Net's rate would derail."""
@@ -36,13 +36,16 @@ def make_recipe(
     step_seconds: float,
     steps_per_pass: int,
     patch: Sequence[int],
-    mirror_axes: tuple[int, ...],
+    sided: bool,
     deep_supervision: bool,
     start: Start = "random",
     new_head: bool = True,
     parent: Recipe | None = None,
 ) -> Recipe:
-    """`parent` is the recipe of the network that this one starts from, and sets its defaults."""
+    """`parent` is the recipe of the network that this one starts from, and sets its defaults.
+
+    `sided` structures are never mirrored along the last axis, which runs from left to right.
+    """
     epochs = given.epochs
     per_epoch = steps_per_pass if given.steps_per_epoch == "pass" else given.steps_per_epoch
     if epochs * per_epoch * step_seconds > seconds:
@@ -67,8 +70,8 @@ def make_recipe(
         optimizer=optimizer,
         learning_rate=rate,
         head_learning_rate=given.head_learning_rate or (NEW_HEAD_RATE if hurried else rate),
-        mirror_axes=mirror_axes if mirror else (),
-        max_rotation=_nnunet_rotation(patch) if is_long else min(_nnunet_rotation(patch), SHORT_RUN_ROTATION),
+        mirror_axes=tuple(range(len(patch) - sided)) if mirror else (),
+        max_rotation=min(_nnunet_rotation(patch), 180 if is_long and not sided else SMALL_ROTATION),
         deep_supervision=deep_supervision,
         expected_seconds=round(epochs * per_epoch * step_seconds, 1),
     )

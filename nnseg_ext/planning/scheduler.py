@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from nnseg_ext.data.dataset import Dataset
-from nnseg_ext.data.grid import LEFT_RIGHT_AXIS
-from nnseg_ext.planning import plans
 from nnseg_ext.planning.configurations import SIZES, Configuration
+from nnseg_ext.planning.effects import WITH_IMAGENET
 from nnseg_ext.planning.experts import NARROW_VOXELS, TRUE_LABEL_STEPS, Group, group_experts, zoomed
 from nnseg_ext.planning.fingerprint import CaseFacts, Fingerprint
 from nnseg_ext.planning.hardware import Hardware
@@ -32,6 +33,7 @@ from nnseg_ext.planning.settings import (
     format_duration,
 )
 from nnseg_ext.planning.sizing import Sized
+from nnseg_ext.planning.structures import mirrored_pairs
 
 # The methods that learn from unlabelled scans, and their step in plain steps.
 SEMI_SUPERVISED = {
@@ -59,10 +61,14 @@ class Scheduler:
     decide: Callable[[str, str, str], None]
     """Records a topic, the choice and its reason."""
 
-    def _mirror_axes(self, dimensions: int) -> tuple[int, ...]:
-        sided = self.dataset.names.sided() and self.method != "nnunet"
-        barred = LEFT_RIGHT_AXIS - (3 - dimensions) if sided else None
-        return tuple(axis for axis in range(dimensions) if axis != barred)
+    @cached_property
+    def sided(self) -> list[str]:
+        """The structures whose name says left or right, or that have a counterpart on the other side."""
+        names, paired = (
+            self.dataset.names,
+            mirrored_pairs([facts.shapes for facts in self.fingerprint.labelled]),
+        )
+        return [name for name, label in names.classes.items() if label in paired or name in names.sided()]
 
     def network(self, name: str, size: Sized, seconds: float, unlabelled: list[CaseFacts]) -> Recipe:
         stages = {
@@ -88,7 +94,11 @@ class Scheduler:
         network, weights = "unet", "random"
         if isinstance(given, TeacherSettings | StudentSettings):
             network = given.network
-            weights = given.weights if network in SIZES and SIZES[network].has_imagenet else weights
+            weights = given.weights if network in WITH_IMAGENET else weights
+        if weights not in ("random", "imagenet"):
+            from nnseg_ext.networks.imagenet import check_weights  # Loads timm, which is slow.
+
+            check_weights(network, Path(weights))
         if name == TEACHER and not given.optimizer:
             # nnU-Net's SGD makes Swin networks diverge.
             given = given.model_copy(update={"optimizer": "muon" if network == "swin_light" else "adamw"})
@@ -98,7 +108,7 @@ class Scheduler:
             step_seconds,
             math.ceil(patches / configuration["batch_size"]),
             patch,
-            mirror_axes=self._mirror_axes(len(patch)),
+            sided=bool(self.sided),
             deep_supervision=given.deep_supervision
             and "strides" in configuration["architecture"]["arch_kwargs"],
             start="imagenet" if weights != "random" else "transformer" if network in SIZES else "random",
@@ -153,7 +163,7 @@ class Scheduler:
             size.speed.step,
             math.ceil(patches / size.configuration["batch_size"]),
             patch,
-            mirror_axes=self._mirror_axes(len(patch)),
+            sided=bool(self.sided),
             deep_supervision=parent.deep_supervision,
             start="random" if start == "random" else "generalist",
             new_head=start != "generalist",
@@ -182,7 +192,7 @@ class Scheduler:
                 expert = Expert(organ=organ, label=labels[organ], start=given.start)
                 recipes.append(self._expert_recipe(expert, own_size, group.share * seconds, parent))
                 configuration = {"inherits_from": ISOTROPIC, "expert": expert.model_dump(), **own}
-                yield plans.expert_configuration(organ), configuration, recipes[-1]
+                yield f"expert_{self.dataset.names.slugs[organ]}", configuration, recipes[-1]
             self._explain_experts(group, own_size, recipes)
 
     def _expert_recipe(self, expert: Expert, size: Sized, seconds: float, parent: Recipe) -> Recipe:
@@ -216,12 +226,12 @@ class Scheduler:
     def explain_mirroring(self, recipes: dict[str, Recipe]) -> None:
         if not any(recipe.mirror_axes for recipe in recipes.values()):
             self.decide("mirroring", "none", "it pays off in long runs only, unless set")
-        elif self.method == "nnunet":
-            self.decide("mirroring", "along every axis", "nnU-Net's own trainer always does")
-        elif sided := self.dataset.names.sided():
-            self.decide("mirroring", "never left to right", f"{', '.join(sided)} name a side")
+        elif self.sided:
+            self.decide(
+                "mirroring", "never left to right, and small turns", f"{', '.join(self.sided)} have a side"
+            )
         else:
-            self.decide("mirroring", "along every axis", "no structure names a side")
+            self.decide("mirroring", "along every axis", "no structure has a side")
 
 
 def _schedule(recipe: Recipe) -> str:

@@ -18,6 +18,7 @@ from pydantic import (
 
 from nnseg_ext.data.workspace import bundled
 from nnseg_ext.errors import InputError
+from nnseg_ext.planning.effects import refusals
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -142,16 +143,34 @@ class Settings(Strict):
 def load_settings(preset: str | None = None, overrides: Sequence[str] = ()) -> Settings:
     """The defaults, then a preset (a name or a TOML file), then `KEY=VALUE` overrides."""
     content: dict[str, Any] = {}
-    for layer in (
-        _read_preset("default"),
-        _read_preset(preset or "default"),
-        *map(_parse_override, overrides),
-    ):
+    layers = [_read_preset("default"), _read_preset(preset or "default"), *map(_parse_override, overrides)]
+    # A shipped preset may say more than the network or method that the user picks with it can use.
+    own = [key for layer in layers[2 if (preset or "default") in _shipped() else 1 :] for key in _keys(layer)]
+    for layer in layers:
         _merge(content, layer)
     try:
-        return Settings.model_validate(content)
+        settings = Settings.model_validate(content)
     except ValidationError as error:
         raise InputError("\n".join(map(_explain, error.errors()))) from error
+    if idle := list(refusals(settings, dict.fromkeys(own))):
+        raise InputError("\n".join(idle))
+    return settings
+
+
+def changed_keys(settings: Settings) -> list[str]:
+    """Those that a preset or `--set` gave, such as `student.width`."""
+    usual, given = _keys(_read_preset("default")), _keys(settings.model_dump(exclude_unset=True))
+    return [key for key, value in given.items() if key not in usual or usual[key] != value]
+
+
+def _keys(layer: dict[str, Any]) -> dict[str, Any]:
+    nested = {
+        f"{stage}.{key}": value
+        for stage, own in layer.items()
+        if isinstance(own, dict)
+        for key, value in own.items()
+    }
+    return {key: value for key, value in layer.items() if not isinstance(value, dict)} | nested
 
 
 def parse_budget(text: str) -> float:
@@ -170,8 +189,12 @@ def format_duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
+def _shipped() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(bundled("plans").glob("*.toml"))}
+
+
 def _read_preset(preset: str) -> dict[str, Any]:
-    shipped = {file.stem: file for file in sorted(bundled("plans").glob("*.toml"))}
+    shipped = _shipped()
     file = shipped.get(preset, Path(preset))
     if not file.is_file():
         raise InputError(

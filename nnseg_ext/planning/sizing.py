@@ -16,6 +16,7 @@ from nnseg_ext.planning.configurations import (
     ConfigurationPlanner,
     ResidualPlanner,
 )
+from nnseg_ext.planning.effects import WITH_IMAGENET
 from nnseg_ext.planning.fingerprint import CaseFacts, Fingerprint
 from nnseg_ext.planning.hardware import Hardware, Speed
 from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, TEACHER
@@ -144,7 +145,7 @@ class Sizer:
     ) -> Rungs:
         sizes, view = SIZES[given.network], self.fingerprint.extent[1:]
         width, given_patch = given.width or sizes.published_width, given.patch and given.patch[-2:]
-        if sizes.has_imagenet and given.weights != "random" and width != sizes.published_width:
+        if given.network in WITH_IMAGENET and given.weights != "random" and width != sizes.published_width:
             stage = "teacher" if name == TEACHER else "student"
             raise InputError(
                 f"ImageNet weights need {stage}.width={sizes.published_width}, or set {stage}.weights=random."

@@ -1,7 +1,9 @@
 """Which structures are one piece in a stable place."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from statistics import fmean
 
 import numpy as np
@@ -58,6 +60,17 @@ def measure_shapes(labels: Volume, ignore: int) -> dict[int, Shape]:
             whole_in_3d=float(largest_piece(mask).sum() / mask.sum()) if complete else None,
         )
     return shapes
+
+
+def mirrored_pairs(cases: Sequence[dict[int, Shape]]) -> set[int]:
+    """The classes that have a counterpart of their size on the other side, whatever they are called."""
+    votes = defaultdict(list)
+    for case in cases:
+        for (first, a), (second, b) in combinations(case.items(), 2):
+            size, apart = np.maximum(a.extent[1:], b.extent[1:]), np.abs(a.centre - b.centre)
+            alike = max(a.width, b.width) < 2 * min(a.width, b.width) and apart[0] < size[0] / 2
+            votes[first, second].append(alike and a.centre[1] * b.centre[1] < 0 and apart[1] > size[1] / 2)
+    return {label for pair, found in votes.items() if fmean(found) >= 0.5 for label in pair}
 
 
 def judge(label: int, cases: Sequence[dict[int, Shape]]) -> Verdict:

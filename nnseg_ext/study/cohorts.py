@@ -12,7 +12,6 @@ from nnseg_ext.data.case_table import CASES_TABLE
 from nnseg_ext.data.dataset import Dataset
 from nnseg_ext.data.discovery import find_labelled
 from nnseg_ext.data.files import write_json
-from nnseg_ext.data.names import slug
 from nnseg_ext.data.tables import write_table
 from nnseg_ext.data.volumes import read_scan
 from nnseg_ext.data.workspace import Workspace
@@ -96,7 +95,7 @@ class Cohorts:
 
     def _check_test_set(self, images: Path, labels: Path) -> None:
         problems = Problems()
-        scans, _ = find_labelled(images, labels, problems)
+        scans = {name: scan.channels for name, scan in find_labelled(images, labels, problems)[0].items()}
         problems.raise_any()
         known = {facts.content: facts.case.name for facts in self._fingerprint.cases}
         hashes = map_cases(
@@ -134,9 +133,10 @@ class Cohorts:
         dropped = ("dataset", "nnseg") if self.spec.folds else ("dataset",)
         description: dict[str, Any] = {k: v for k, v in self.source.description.items() if k not in dropped}
         write_json(folder / "dataset.json", description | {"numTraining": len(labelled)})
-        patients = self._cohort.labelled | self._cohort.unlabelled
+        patients, slugs = self._cohort.labelled | self._cohort.unlabelled, self.source.names.slugs
         rows = [
-            (case, patients[case], ";".join(map(slug, cases[case].note.not_annotated))) for case in labelled
+            (case, patients[case], ";".join(slugs[name] for name in cases[case].note.not_annotated))
+            for case in labelled
         ]
         rows += [(case, patients[case], "") for case in hidden]
         write_table(folder / CASES_TABLE, ("case", "patient", "not_annotated"), rows)

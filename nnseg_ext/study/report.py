@@ -10,7 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from nnseg_ext.data.colours import colour
-from nnseg_ext.data.tables import write_table
+from nnseg_ext.data.outputs import Output
+from nnseg_ext.data.tables import table_text
 from nnseg_ext.evaluation.examples import Example
 from nnseg_ext.evaluation.leaderboard import Leaderboard
 from nnseg_ext.evaluation.report import write_report
@@ -34,12 +35,13 @@ class Costs:
 
 def write_study_report(
     runs: Sequence[tuple[Variant, Costs]],
+    output: Output,
     file: Path,
     board: Leaderboard,
     tolerances: Mapping[str, float],
     examples: list[Example],
 ) -> None:
-    """Also writes `costs.csv` beside it."""
+    """Also writes `costs.csv`."""
     variants = {variant.name: variant for variant, _ in runs}
     costs = {
         name: Costs(
@@ -47,11 +49,8 @@ def write_study_report(
         )
         for name in board.methods
     }
-    write_table(
-        file.with_name("costs.csv"),
-        ["method", *Costs.__annotations__],
-        ((n, *astuple(c)) for n, c in costs.items()),
-    )
+    figures = ((name, *astuple(own)) for name, own in costs.items())
+    output.write_text("costs.csv", table_text(["method", *Costs.__annotations__], figures))
     header = ["Method", "Labelled patients", "Parameters (M)", "Training", "Prediction (s a scan)"]
     rows = [
         [

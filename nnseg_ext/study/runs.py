@@ -8,6 +8,7 @@ from typing import Any
 
 from nnseg_ext.data.files import digest, remembered
 from nnseg_ext.errors import InputError
+from nnseg_ext.planning.effects import NNUNETS_OWN
 from nnseg_ext.planning.fingerprint import Fingerprint
 from nnseg_ext.planning.hardware import Hardware, Speed
 from nnseg_ext.planning.plan import describe
@@ -18,8 +19,6 @@ from nnseg_ext.planning.splits import Cohort
 from nnseg_ext.study.cohorts import Cohorts, Part
 from nnseg_ext.study.spec import Variant, variants
 from nnseg_ext.training.fold import Fold
-
-_WITH_THE_UNETS_WIDTH = ("unet", "resenc", "unet2d")
 
 
 @dataclass(frozen=True)
@@ -113,18 +112,17 @@ class RunPlanner:
             variant.method.preset or spec.preset,
             [*spec.set, *variant.overrides, f"seed={seed}"],
         )
-        network, sizes = (
-            load_settings(preset, overrides).student.network,
-            common["architecture"]["arch_kwargs"],
-        )
+        own = load_settings(preset, overrides)
+        network, sizes = own.student.network, common["architecture"]["arch_kwargs"]
         if variant.method.preset or network in ("swin", "unpadded") or len(common["patch_size"]) < 3:
-            return load_settings(preset, overrides)
+            return own
         pinned = [
             f"spacing={common['spacing'][0]}",
             f"student.patch={common['patch_size']}",
-            f"student.distort={str(common['nnseg']['distort']).lower()}",
         ]
-        if network in _WITH_THE_UNETS_WIDTH and "features_per_stage" in sizes:
+        if own.method != "nnunet":
+            pinned.append(f"student.distort={str(common['nnseg']['distort']).lower()}")
+        if network in NNUNETS_OWN and "features_per_stage" in sizes:
             pinned.append(f"student.width={sizes['features_per_stage'][0]}")
         return load_settings(preset, [*pinned, *overrides])
 
@@ -140,6 +138,13 @@ class RunPlanner:
                 TEACHER in fold.needs(stage)
             )
             lineages[stage] = digest(
-                [fold.dataset_name, fold.stages[stage], fold.settings_signature(stage), needs, taught]
+                [
+                    fold.dataset_name,
+                    fold.stages[stage],
+                    fold.settings_signature(stage),
+                    fold.weights_signature(stage),
+                    needs,
+                    taught,
+                ]
             )
             configurations[stage]["trained_by"] = self._owners.setdefault(lineages[stage], plans.name)

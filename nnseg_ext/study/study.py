@@ -12,6 +12,7 @@ import torch
 from nnseg_ext.data.dataset import Dataset
 from nnseg_ext.data.files import read_json, remembered, stamp, visible_entries, write_json
 from nnseg_ext.data.locks import locked
+from nnseg_ext.data.outputs import Output
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError
 from nnseg_ext.evaluation.evaluate import evaluate
@@ -25,7 +26,7 @@ from nnseg_ext.pipeline.stage_jobs import stage_jobs
 from nnseg_ext.pipeline.train import write_model
 from nnseg_ext.planning.hardware import Hardware, LocalHardware
 from nnseg_ext.planning.plan import write_plans
-from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, REFINER, TEACHER, expert_configuration
+from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, REFINER, TEACHER
 from nnseg_ext.planning.settings import format_duration
 from nnseg_ext.progress import print_table, track
 from nnseg_ext.study.cohorts import Cohorts
@@ -83,7 +84,8 @@ def study(
             out,
             names,
             sparse=False if names is None else None,
-            report=partial(write_study_report, costs),
+            report=partial(write_study_report, costs, Output(out, "study")),
+            command="study",
         )
 
 
@@ -119,7 +121,7 @@ def _test(run: Run, out: Path, device: torch.device) -> Costs:
         networks = [
             parts.base,
             *[ISOTROPIC] * (parts.base == REFINER),
-            *map(expert_configuration, parts.experts),
+            *map(fold.plans.expert_configuration, parts.experts),
         ]
         networks = [
             name for name in networks + [LOCATOR] * bool(parts.experts or parts.skips) if name in fold.stages
@@ -128,9 +130,11 @@ def _test(run: Run, out: Path, device: torch.device) -> Costs:
     scans, folder = run.part.test_scans, _predictions(run, out)
 
     def timed() -> float:
-        started = time.monotonic()
-        results = predict(model, scans, folder, device=device.type, overwrite=True, quiet=True)
-        return (time.monotonic() - started) / len(results)
+        # The folds of a run share its folder.
+        with locked(folder, wait=True):
+            started = time.monotonic()
+            results = predict(model, scans, folder, device=device.type, overwrite=True, quiet=True)
+            return (time.monotonic() - started) / len(results)
 
     inputs = [stamp(file) for file in sorted(scans.rglob("[!.]*")) if file.is_file()]
     predicting = remembered(folder / f".{fold.dataset_name}.seconds", [source, inputs], timed)

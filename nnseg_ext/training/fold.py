@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from nnseg_ext.data.dataset import Dataset
-from nnseg_ext.data.files import digest, stamp
+from nnseg_ext.data.files import content_hash, digest, stamp
 from nnseg_ext.data.locks import locked
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError, StalePlansError
 from nnseg_ext.inference.checkpoints import FINAL, read_checkpoint
 from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.networks.build import Weights
-from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, REFINER, TEACHER, Plans, expert_configuration
+from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, REFINER, TEACHER, Plans
 from nnseg_ext.planning.refresh import preprocess
 from nnseg_ext.planning.splits import FoldName, Split, read_cohort, read_split
 from nnseg_ext.planning.store import Store
-from nnseg_ext.training.pseudo_files import PseudoFiles
+from nnseg_ext.training.pseudo_files import PSEUDO_LABELS, PseudoFiles
 
+PROVENANCE_VERSION = 2
 TRAINERS = {
     "teacher_student": "nnUNetTrainerStudent",
     "supervised": "nnUNetTrainerGeneralist",
@@ -70,7 +71,7 @@ class Fold:
         if pipeline.experts:
             stages[LOCATOR] = "nnUNetTrainerLocator"
         return stages | {
-            expert_configuration(organ): "nnUNetTrainerAtlasExpert" for organ in pipeline.experts
+            self.plans.expert_configuration(organ): "nnUNetTrainerAtlasExpert" for organ in pipeline.experts
         }
 
     @property
@@ -84,7 +85,7 @@ class Fold:
 
     @property
     def pseudo_files(self) -> PseudoFiles:
-        return PseudoFiles(self.folder(TEACHER) / "pseudo_labels", self.dataset.ending)
+        return PseudoFiles(self.folder(TEACHER) / PSEUDO_LABELS, self.dataset.ending)
 
     def role(self, configuration: str) -> str:
         """What the user calls a stage."""
@@ -128,7 +129,14 @@ class Fold:
             settings.pop(key, None)
         return digest([settings, self.store(configuration).signature, self.plans.pipeline.seed])
 
-    def made_from(self, configuration: str, trainer: str | None = None) -> dict[str, Any]:
+    def weights_signature(self, configuration: str) -> str | None:
+        """Of the user's file that a stage starts from. One that has gone since changes nothing."""
+        file = Path(self.plans.recipe(configuration).weights)
+        return _hash(file, stamp(file)) if file.is_absolute() and file.is_file() else None
+
+    def made_from(
+        self, configuration: str, trainer: str | None = None, version: int = PROVENANCE_VERSION
+    ) -> dict[str, Any]:
         """What a stage depends on, by the words that tell the user when it has changed."""
         split, needs = self.split, self.needs(configuration, trainer)
         cases = split.train + (split.validation if self.plans.recipe(configuration).patience else [])
@@ -137,10 +145,13 @@ class Fold:
             configuration == ISOTROPIC and (trainer or self.stages[ISOTROPIC]) not in alone
         ):
             cases += split.unlabelled
+        signatures = self.dataset.case_signatures if version > 1 else self.dataset.version_1_signatures
         sources = {
             "its plans": self.settings_signature(configuration),
-            "its scans or labels": digest({case: self.dataset.case_signatures[case] for case in cases}),
+            "its scans or labels": digest({case: signatures[case] for case in cases}),
         }
+        if version > 1 and (weights := self.weights_signature(configuration)):
+            sources["its starting weights"] = weights
         if TEACHER in needs:
             edits = self.pseudo_files.edits(split.pseudo_labelled)
             sources["its pseudo-labels"] = digest([edits, self.plans.pipeline.largest_component])
@@ -153,8 +164,9 @@ class Fold:
 
     def changes(self, configuration: str, file: Path, trainer: str | None = None) -> list[str]:
         """What has changed since a checkpoint was trained."""
-        then = provenance(file).get("made_from", {})
-        return [what for what, now in self.made_from(configuration, trainer).items() if then.get(what) != now]
+        then = provenance(file)
+        sources = self.made_from(configuration, trainer, then.get("version", 1))
+        return [what for what, now in sources.items() if then.get("made_from", {}).get(what) != now]
 
     def is_trained(self, configuration: str) -> bool:
         file = self.folder(configuration) / FINAL
@@ -181,8 +193,13 @@ class Fold:
         return Segmenter.planned(self.plans, configuration, [self.weights(configuration)], options)
 
 
+@lru_cache(maxsize=16)
+def _hash(file: Path, _stamp: str) -> str:
+    return content_hash(file)
+
+
 def provenance(checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint's `run` and `made_from`."""
+    """A checkpoint's `version`, `run` and `made_from`."""
     return _provenance(checkpoint, stamp(checkpoint))
 
 

@@ -19,7 +19,7 @@ from nnseg_ext.errors import InputError, enough_memory, without_traceback
 from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST
 from nnseg_ext.planning.plans import ISOTROPIC, Plans
 from nnseg_ext.planning.splits import FoldName
-from nnseg_ext.training.fold import Fold, provenance
+from nnseg_ext.training.fold import PROVENANCE_VERSION, Fold, provenance
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,11 @@ class PlannedTrainer(nnUNetTrainer):
         super().__init__(plans, configuration, fold, dataset_json, device)
         if device.type != "cuda":
             self.device = device  # With several processes, nnU-Net takes CUDA for granted.
-        self.my_init_kwargs["nnseg"] = {"run": uuid.uuid4().hex, "made_from": made_from}
+        self.my_init_kwargs["nnseg"] = {
+            "version": PROVENANCE_VERSION,
+            "run": uuid.uuid4().hex,
+            "made_from": made_from,
+        }
         self.pipeline = self.context.plans.pipeline
         self.recipe = self.context.plans.recipe(configuration)
         self.num_epochs = self.recipe.epochs

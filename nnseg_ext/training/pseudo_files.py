@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from nnseg_ext.data.files import digest, read_json, staged, stamp, write_json
+from nnseg_ext.data.files import staged
 from nnseg_ext.data.grid import Grid
+from nnseg_ext.data.outputs import Receipt
 from nnseg_ext.data.volumes import write_volume
+
+PSEUDO_LABELS = "pseudo_labels"
 
 
 @dataclass(frozen=True)
@@ -25,25 +28,19 @@ class PseudoFiles:
         return self.folder / f"{case}{self.ending}"
 
     def record(self, case: str) -> dict[str, Any]:
-        file = self.private / f"{case}.json"
-        return read_json(file) if file.exists() else {}
+        return self._receipt(case).facts()
 
     def edit(self, case: str) -> str | None:
         """A hash of the file, if it is there and not as it was written."""
-        file, record = self.file(case), self.record(case)
-        if not file.exists() or stamp(file) == record.get("stamp"):
-            return None
-        content = digest(file.read_bytes())
-        return None if content in record.get("written", ()) else content
+        return self._receipt(case).edit()
 
     def edits(self, cases: Iterable[str]) -> dict[str, str]:
         return {case: content for case in cases if (content := self.edit(case))}
 
     def write(self, case: str, values: np.ndarray, grid: Grid, facts: dict[str, Any]) -> None:
-        file, record = self.file(case), self.private / f"{case}.json"
-        with staged(file) as draft:
+        with staged(self.file(case)) as draft:
             write_volume(draft, values, grid)
-            written = digest(draft.read_bytes())
-            # A kill at any point must leave neither the old file nor the new one looking edited.
-            write_json(record, {"written": [*self.record(case).get("written", ()), written]})
-        write_json(record, {"written": [written], "stamp": stamp(file), **facts})
+            self._receipt(case).sign(draft, facts)
+
+    def _receipt(self, case: str) -> Receipt:
+        return Receipt(self.file(case), self.private / f"{case}.json")

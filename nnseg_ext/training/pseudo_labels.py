@@ -11,7 +11,7 @@ import torch
 
 from nnseg_ext.data.components import keep_largest_pieces
 from nnseg_ext.data.files import digest, remembered
-from nnseg_ext.data.volumes import read_scan
+from nnseg_ext.data.volumes import read_grid
 from nnseg_ext.errors import enough_memory
 from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.planning.plans import TEACHER
@@ -41,7 +41,7 @@ class PseudoLabels:
             signature = self.fold.dataset.case_signatures[case]
             with enough_memory(self.fold.dataset.cases[case].images[0], "Free some, or crop the scan."):
                 self._write(case, digest([teacher, signature, self.fold.plans.pipeline.largest_component]))
-            content = self.files.edit(case) or self.files.record(case)["written"]
+            content = self.files.edit(case) or self.files.record(case)["written"][-1:]
             for store in stores:
                 stem = self._stem(case, store)
                 save = partial(self._resample, case, store, stem)
@@ -69,7 +69,7 @@ class PseudoLabels:
             log.warning(f"{file} was edited, so it is kept in place of the teacher's.")
             return
         dataset = self.fold.dataset
-        scan = read_scan(dataset.cases[case].images)
+        scan = dataset.read_scan(dataset.cases[case])
         labelling = self._teacher.label(scan, soft=True)
         drawn = self._true_labels(case)
         # True slices join a structure's pieces, and tell which piece is real.
@@ -93,8 +93,10 @@ class PseudoLabels:
 
     def _resample(self, case: str, store: Store, stem: Path) -> None:
         dataset = self.fold.dataset
-        grid = read_scan(dataset.cases[case].images[:1]).grid if self.files.edit(case) else None
-        classes = dataset.user_names.read_labels(self.files.file(case), on=grid).voxels
+        grid = (
+            read_grid(dataset.cases[case].images[0], dataset.orientation) if self.files.edit(case) else None
+        )
+        classes = dataset.user_names.read_labels(self.files.file(case), grid, dataset.orientation).voxels
         # True labels win over an edited file too.
         store.save_other_labels(case, self._under(self._true_labels(case), classes, case), stem)
 

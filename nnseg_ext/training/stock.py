@@ -1,5 +1,6 @@
 """Stock nnU-Net as a method, for comparisons."""
 
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,14 @@ class StockTrainer(PlannedTrainer):
         torch.manual_seed(self.pipeline.seed)
         self.num_val_iterations_per_epoch = max(self.num_iterations_per_epoch // 50, 1)
         super().initialize()
+
+    def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self) -> tuple[Any, ...]:
+        """Where the plans spare sided structures a mirroring, it spares them wide turns too."""
+        turns, flat, patch, _ = super().configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        self.inference_allowed_mirroring_axes = self.recipe.mirror_axes
+        most = min(turns[1], math.radians(self.recipe.max_rotation))
+        sided = len(self.recipe.mirror_axes) < len(patch)
+        return (-most, most) if sided else turns, flat, patch, self.recipe.mirror_axes
 
     def get_tr_and_val_datasets(self) -> tuple[Any, Any]:
         """nnU-Net validates in every epoch, so with no patient held out it gets the training cases."""

@@ -35,7 +35,7 @@ def write_summary(fold: Fold, folder: Path, cases: Sequence[str], labels: Sequen
         reference, prediction = dataset.cases[case].label, folder / f"{case}{dataset.ending}"
         truth, guess = (
             dataset.read_labels(dataset.cases[case]).voxels,
-            dataset.names.read_labels(prediction).voxels,
+            dataset.names.read_labels(prediction, orientation=dataset.orientation).voxels,
         )
         overlaps, metrics = (
             count_overlaps(truth, guess, dataset.names.ignore, dataset.not_annotated(case)),

@@ -2,9 +2,10 @@ import re
 import shlex
 import subprocess
 
+import numpy as np
 import pytest
 import typer
-from support import ROOT, execute
+from support import ROOT, ball, execute, save, write_json
 
 from nnseg_ext.cli.app import app
 from nnseg_ext.data.workspace import Workspace
@@ -31,6 +32,24 @@ def test_env_quotes_its_paths_and_finds_the_trainers(tmp_path):
 def test_a_refusal_has_no_traceback(tmp_path, arguments, cause):
     refusal = execute("nnseg", *arguments, workspace=Workspace.under(tmp_path), check=False)
     assert refusal.returncode == 1 and cause in refusal.stderr and "Traceback" not in refusal.stderr
+
+
+def test_accents_survive_an_ascii_locale(tmp_path, monkeypatch):
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    organ = ball((12, 12, 12), (6, 6, 6), 4).astype(np.int16)
+    scan, labels = (
+        save(tmp_path / "a/Jos\u00e9.nii", 200 * organ - 100),
+        save(tmp_path / "b/Jos\u00e9.nii", organ),
+    )
+    options = ("--names", write_json(tmp_path / "names.json", ["H\u00edgado"]), "--id", 1, "--name", "A")
+    assert (
+        "H\u00edgado"
+        in execute(
+            "nnseg", "convert", scan, "--labels", labels, *options, workspace=Workspace.under(tmp_path)
+        ).stdout
+    )
+    assert (tmp_path / "nnUNet_raw/Dataset001_A/labelsTr/Jos\u00e9.nii.gz").exists()
 
 
 def test_help_and_evaluation_do_not_import_torch():

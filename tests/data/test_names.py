@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nnseg_ext.data.legend import legend_texts
 from nnseg_ext.data.names import Names
 from nnseg_ext.errors import InputError
 
@@ -51,3 +52,41 @@ def test_bad_names_file(tmp_path, text, cause):
 def test_names_file_as_windows_saves_it(tmp_path, encoding):
     (tmp_path / "names.json").write_text('{\r\n"Background": 0, "rate é": "2"}', encoding=encoding)
     assert Names.read(tmp_path / "names.json").structures == {"rate é": (2,)}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "snap.txt",
+            '# IDX -R- -G- -B- -A-- VIS MSH LABEL\r\n  0 0 0 0 0 0 0 "Clear Label"\r\n  2 9 0 0 0.5 1 1 "left kidney"\r\n 7 0 9 0 1 1 1 "liver"\r\n',
+        ),
+        (
+            "slicer.ctbl",
+            "# Color table file\n0 Air 0 0 0 0\n2 left_kidney 255 0 0 255\n7 liver 0 255 0 255\n",
+        ),
+        (
+            "slicer.csv",
+            "LabelValue,Name,Color_R,Color_G,Color_B,Color_A,Category_CodeValue,Type_CodeMeaning,TypeModifier_CodeMeaning\n"
+            "0,Background,0,0,0,0,,,\n2,left kidney,9,0,0,255,123,Kidney,Left\n7,liver,0,9,0,255,123,Liver,\n",
+        ),
+        (
+            "dseg.tsv",
+            "index\tname\tabbreviation\tcolor\n2\tleft kidney\tLK\t#ff0000\n7\tliver\tLi\t#00ff00\n",
+        ),
+        ("dataset.json", '{"name": "Task", "labels": {"0": "nothing", "2": "left kidney", "7": "liver"}}'),
+        ("pandas.csv", ",name,value,notes\n0,left\u00a0kidney\u200b,2.0,small\n1,\u00a0liver, 7\u00a0,\n"),
+    ],
+)
+def test_other_programs_names_files(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    names = Names.read(tmp_path / name)
+    assert [names.structures[each] for each in names.select(["left kidney", "liver"])] == [(2,), (7,)]
+    assert len(names.structures) == 2
+
+
+def test_our_own_legend_is_a_names_file(tmp_path):
+    names = Names.parse({"c\u00f4lon": 3, "Liver+5mm": 300})
+    for name, text in legend_texts(names).items():
+        (tmp_path / name).write_bytes(text.encode())
+        assert Names.read(tmp_path / name) == names

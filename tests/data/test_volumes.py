@@ -91,7 +91,7 @@ def test_bad_file_is_refused_by_name(tmp_path, spoil, cause):
 def test_a_large_scaled_file_reads_as_nibabel_reads_it_and_a_wrong_checksum_is_refused(tmp_path):
     file, voxels = tmp_path / "scan.nii.gz", np.random.default_rng(0).normal(0, 300, (130, 120, 90))
     nib.save(nib.Nifti1Image(voxels, np.eye(4), dtype=np.int16), file)
-    assert np.array_equal(read_scan([file]).voxels[0].T, nib.load(file).dataobj)
+    assert np.array_equal(read_scan([file]).voxels[0].T, nib.load(file).get_fdata().astype(np.float32))
 
     content = bytearray(file.read_bytes())
     content[-6] ^= 1

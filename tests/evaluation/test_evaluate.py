@@ -130,7 +130,7 @@ def test_folders_of_one_name_stay_apart_and_few_cases_are_flagged(score):
 def test_a_data_sets_own_table_of_cases_is_not_overwritten(score, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/cases.csv").write_text("case,patient\n")
-    with pytest.raises(InputError, match="not from an earlier evaluation"):
+    with pytest.raises(InputError, match="not from an earlier `nnseg evaluate`"):
         score({"a": TRUTH}, {"m": {"a": TRUTH}})
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from support import ball, execute, save, volume, write_json
 
+from nnseg_ext.data.labels import Labels
 from nnseg_ext.data.names import Names
 from nnseg_ext.evaluation import surface
 from nnseg_ext.evaluation.evaluate import evaluate
@@ -93,8 +94,8 @@ def test_real_scores_are_nnunets_and_deepminds(tmp_path, real_data):
 def test_empty_masks():
     names = Names.parse({"missed": 1, "invented": 2, "absent": 3})
     organ, allowed = ball((10, 10, 10), (5, 5, 5), 3).astype(np.uint8), tolerances(names, {})
-    reference, diagonal = volume(organ, (2, 3, 6)), 70
-    missed, invented, absent = score_case(reference, 2 * organ, names, allowed)
+    reference, diagonal = Labels(volume(organ, (2, 3, 6))), 70
+    missed, invented, absent = score_case(reference, Labels(volume(2 * organ, (2, 3, 6))), names, allowed)
     for score in (missed, invented, *score_case(reference, None, names, allowed)):
         assert (score.dice, score.precision, score.recall, score.nsd) == (0, 0, 0, 0)
         assert (score.hd95, score.assd) == (diagonal, diagonal)

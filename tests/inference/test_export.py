@@ -9,7 +9,8 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from support import execute, stored
+from safetensors.torch import save_file
+from support import execute, stored, write_json
 
 from nnseg_ext.data.phantoms import NAMES
 from nnseg_ext.errors import InputError
@@ -132,3 +133,36 @@ def test_an_archive_writes_nothing_and_a_bad_one_is_refused(learned, scan, tmp_p
     for name, cause in {"later": "Upgrade", "swollen": "unpacks to over", "cut": "damaged"}.items():
         with pytest.raises(InputError, match=rf"{name}\.nnseg.*{cause}"):
             predict(tmp_path / f"{name}.nnseg", scan, tmp_path / "other")
+
+
+def flip_a_byte(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize("checksums", [True, False])
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_damaged_model_is_not_exported(tiny, tmp_path, stock, checksums):
+    weights, original = "weights/3d_locator.fold_0.safetensors", tiny.workspace.raw.parent / "model"
+    damages = [
+        lambda model: os.truncate(model / weights, 5000),
+        lambda model: os.truncate(model / "atlas.safetensors", 100),
+        lambda model: os.truncate(model / "dataset.json", 10),
+        lambda model: (model / weights).unlink(),
+        lambda model: save_file({"other": torch.zeros(3)}, model / weights),
+        *[lambda model: flip_a_byte(model / weights)] * checksums,
+    ]
+    for number, damage in enumerate([None, *damages]):
+        model, manifest = (
+            shutil.copytree(original, tmp_path / str(number)),
+            json.loads((original / "model.json").read_text()),
+        )
+        write_json(model / "model.json", manifest | ({} if checksums else {"checksums": {}}))
+        if damage:
+            damage(model)
+            with pytest.raises(InputError):
+                export(model, tmp_path / "shared", stock)
+            assert not (tmp_path / "shared").exists()
+        else:
+            assert export(model, tmp_path / "whole", stock).exists()

@@ -13,7 +13,7 @@ from support import CPU, execute, restore_as, save, stored
 
 from nnseg_ext.data.phantoms import NAMES
 from nnseg_ext.data.volumes import read_scan
-from nnseg_ext.data.workspace import Workspace
+from nnseg_ext.data.workspace import Workspace, work_folder
 from nnseg_ext.errors import InputError
 from nnseg_ext.evaluation.overlap import count_overlaps
 from nnseg_ext.inference import model as models
@@ -22,7 +22,6 @@ from nnseg_ext.inference.export import export
 from nnseg_ext.inference.folder import open_model
 from nnseg_ext.inference.predict import predict
 from nnseg_ext.inference.segmenter import Options, Segmenter
-from nnseg_ext.pipeline.run import work_folder
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def swin_t(tmp_path_factory):
     """Swin-T with random weights in a file, as an offline site would give the real ones."""
     torch.manual_seed(0)
     model, file = (
-        timm.create_model(imagenet.MODELS[SwinUNet]).eval(),
+        timm.create_model(imagenet.SWIN).eval(),
         tmp_path_factory.mktemp("swin") / "model.safetensors",
     )
     save_file(model.state_dict(), file)
@@ -99,7 +99,7 @@ def test_a_failed_download_is_an_error_that_names_the_cure(monkeypatch):
 def test_transunet_has_the_published_size_and_computes_what_timm_computes():
     with torch.device("meta"):
         assert millions(TransUNet(3, 9)) == pytest.approx(105.3, abs=0.1)
-    hybrid, network, tokens = timm.create_model(imagenet.MODELS[TransUNet]).eval(), TransUNet(3, 2).eval(), []
+    hybrid, network, tokens = timm.create_model(imagenet.HYBRID).eval(), TransUNet(3, 2).eval(), []
     imagenet._start_transunet(network, hybrid)
     network.norm.register_forward_hook(lambda module, inputs, output: tokens.append(output))
     with torch.no_grad():

@@ -2,16 +2,19 @@
 
 import json
 import shutil
+from copy import deepcopy
 from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
 import pytest
-from support import ON_CPU, TINY, make_trainer, planned, save, stored
+from support import ON_CPU, TINY, make_trainer, planned, save, stored, write_json
 
+from nnseg_ext.data.dataset import Dataset
 from nnseg_ext.data.phantoms import write_cohort
+from nnseg_ext.data.workspace import work_folder
 from nnseg_ext.errors import InputError
-from nnseg_ext.pipeline.run import run, work_folder
+from nnseg_ext.pipeline.run import run
 from nnseg_ext.pipeline.train import train
 from nnseg_ext.planning.settings import load_settings
 
@@ -91,3 +94,56 @@ def test_run_follows_a_label_that_was_corrected_in_the_users_folder(tmp_path):
     assert 1 not in stored(work_folder(model) / "nnUNet_raw/Dataset001_Run/labelsTr/phantom00.nii.gz")
     assert (tmp_path / "model.outdated1/model.json").read_text() == (tmp_path / "before.json").read_text()
     assert (model / "model.json").read_text() != (tmp_path / "before.json").read_text()
+
+
+def test_an_edited_model_card_or_report_is_not_lost(copy):
+    root = copy.workspace.raw.parent
+    for name in ("model/model_card.md", "model.report.html"):
+        (root / name).write_text("Our own words")
+    assert retrained(copy) == set()
+    for name in ("model/model_card.md", "model.report.html.outdated1"):
+        assert (root / name).read_text() == "Our own words"
+
+
+def test_run_loses_no_correction_in_its_work_folder_and_never_asks_to_delete_it(tmp_path):
+    cohort, model = write_cohort(tmp_path / "data", 2, 0, 1, 0, spacing=12), tmp_path / "model"
+    settings, work = load_settings(overrides=[*TINY, "atlas=false"]), work_folder(model)
+    run(cohort.sources, model, settings, device="cpu")
+    correct(label := work / "nnUNet_raw/Dataset001_Run/labelsTr/phantom00.nii.gz")
+    edited = label.read_bytes()
+    (cohort.sources.images / "phantom01.nii.gz").touch()
+    run(cohort.sources, model, settings, device="cpu")
+    assert (work / "nnUNet_raw.outdated1/Dataset001_Run/labelsTr/phantom00.nii.gz").read_bytes() == edited
+
+    with pytest.raises(InputError, match="which this run rewrites"):
+        run(replace(cohort.sources, labels=label.parent), model, settings, device="cpu")
+    shutil.rmtree(model)
+    for checkpoint in list(work.rglob("*.pth")):
+        checkpoint.unlink()
+    with pytest.raises(InputError, match="other cases or options") as refusal:
+        run(cohort.sources, model, settings, budget=99, device="cpu")
+    assert "delete" not in str(refusal.value) and list(work.rglob("pseudo_labels/*.nii.gz"))
+
+
+def test_a_change_in_the_middle_of_an_uncompressed_scan_counts(tmp_path):
+    voxels = np.ones((60, 60, 60), np.int16)
+    scan, _ = (save(tmp_path / name, voxels) for name in ("imagesTr/a_0000.nii", "labelsTr/a.nii"))
+    write_json(
+        tmp_path / "dataset.json",
+        {"channel_names": {"0": "CT"}, "labels": {"liver": 1}, "file_ending": ".nii"},
+    )
+    before = Dataset(tmp_path).case_signatures
+    voxels[30, 30, 30] = 2
+    save(scan, voxels)
+    assert Dataset(tmp_path).case_signatures != before
+
+
+def test_another_weights_file_of_the_same_name_counts(copy, tmp_path):
+    def made_from(folder, content):
+        (file := tmp_path / folder / "model.safetensors").parent.mkdir()
+        file.write_text(content)
+        plans = deepcopy(copy.plans)
+        plans.content["configurations"]["2d"]["nnseg"]["weights"] = str(file)
+        return replace(copy, plans=plans).made_from("2d")
+
+    assert made_from("first", "one") == made_from("moved", "one") != made_from("other", "two")

@@ -16,11 +16,11 @@ from nnseg_ext.data.phantoms import NAMES, make_phantom, write_cohort
 from nnseg_ext.data.results import write_result
 from nnseg_ext.data.sources import Sources
 from nnseg_ext.data.volumes import Volume, read_scan
-from nnseg_ext.data.workspace import Workspace
+from nnseg_ext.data.workspace import Workspace, work_folder
 from nnseg_ext.errors import InputError
 from nnseg_ext.evaluation.evaluate import evaluate
 from nnseg_ext.inference.predict import predict
-from nnseg_ext.pipeline.run import run, work_folder
+from nnseg_ext.pipeline.run import run
 from nnseg_ext.pipeline.train import train
 from nnseg_ext.planning.settings import load_settings
 from nnseg_ext.training.fold_atlas import fold_atlas

@@ -12,9 +12,9 @@ from support import ROOT, TINY, execute
 from nnseg_ext.data import convert as conversion
 from nnseg_ext.data.locks import locked
 from nnseg_ext.data.phantoms import write_cohort
-from nnseg_ext.data.workspace import Workspace
+from nnseg_ext.data.workspace import Workspace, work_folder
 from nnseg_ext.errors import DiskFullError, InputError
-from nnseg_ext.pipeline.run import run, work_folder
+from nnseg_ext.pipeline.run import run
 from nnseg_ext.planning.settings import load_settings
 
 
@@ -52,11 +52,11 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
 def test_a_conversion_that_was_cut_off_reads_no_finished_case_again(tmp_path, cohort, monkeypatch):
     read, real = [], conversion.read_scan
 
-    def reading(files):
+    def reading(files, orientation):
         read.append(files[0].name)
         if read.count("phantom05.nii.gz") == 1 and files[0].name == "phantom05.nii.gz":
             raise KeyboardInterrupt
-        return real(files)
+        return real(files, orientation)
 
     monkeypatch.setattr(conversion, "read_scan", reading)
     workspace = Workspace.under(tmp_path)

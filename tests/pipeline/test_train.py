@@ -9,11 +9,12 @@ from PIL import Image
 from support import CPU, DATASET, ON_CPU, TINY, planned, stored
 
 from nnseg_ext.data.phantoms import write_cohort
+from nnseg_ext.data.workspace import work_folder
 from nnseg_ext.errors import InputError
 from nnseg_ext.inference.predict import predict
 from nnseg_ext.pipeline.demo import demo
 from nnseg_ext.pipeline.report import report_file
-from nnseg_ext.pipeline.run import run, work_folder
+from nnseg_ext.pipeline.run import run
 from nnseg_ext.pipeline.train import train
 from nnseg_ext.planning.preprocessing import Prepared
 from nnseg_ext.planning.settings import load_settings

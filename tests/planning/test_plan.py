@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import SimpleITK as sitk
+import torch
 from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+from safetensors.torch import save_file
 from support import DATASET, ON_CPU, TINY, ModelledHardware, ball, planned, save, write_json
 
 from nnseg_ext.data.names import Names
@@ -21,6 +23,7 @@ from nnseg_ext.pipeline.train import train
 from nnseg_ext.planning.fingerprint import take_fingerprint
 from nnseg_ext.planning.planner import Planner
 from nnseg_ext.planning.settings import load_settings
+from nnseg_ext.training.augment import random_warp
 
 H100, LAPTOP = ModelledHardware(6e7, is_gpu=True), ModelledHardware(6e5)
 
@@ -177,6 +180,29 @@ def test_a_gpu_gets_nnunets_full_run_without_left_right_mirroring(decide, monkey
     assert (plans.recipe("2d").optimizer, plans.recipe("2d").learning_rate) == ("muon", 1e-4)
     assert "bowel" not in plans.pipeline.experts + plans.pipeline.largest_component
     assert len(plans.pipeline.experts) == 8
+
+
+@pytest.mark.parametrize(
+    "overrides", [["student.patch=16,128,128"], ["method=nnunet", "student.network=unet2d"]]
+)
+def test_no_flip_or_turn_brings_a_sided_structure_to_the_other_side(decide, overrides):
+    plans, random = decide(H100, overrides=overrides), np.random.default_rng(0)
+    for name in plans.content["configurations"]:
+        recipe, dimensions = plans.recipe(name), len(plans.configuration(name)["patch_size"])
+        assert recipe.mirror_axes == tuple(range(dimensions - 1))
+        warps = [random_warp(random, dimensions, 2, recipe.max_rotation) for _ in range(200)]
+        assert min(matrix[-1, -1] for matrix in warps if matrix is not None) > 0.5
+
+
+def test_a_wrong_weights_file_is_refused_before_any_training_and_idle_settings_are_listed(decide, tmp_path):
+    save_file({"other": torch.zeros(3)}, file := tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match="not the weights of timm/swin"):
+        decide(H100, overrides=[f"teacher.weights={file}"])
+    plans = decide(
+        H100, overrides=["method=supervised", "teacher.epochs=3", "student.handover=1", "student.epochs=3"]
+    )
+    unused = {row[0]: row[1] for row in plans.pipeline.decision_rows()}["unused settings"]
+    assert unused == "teacher.epochs, student.handover"
 
 
 def test_a_small_gpu_gets_a_smaller_patch(decide):

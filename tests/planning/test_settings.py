@@ -59,3 +59,32 @@ def test_every_setting_is_documented():
     )
     keys = {key for model in (settings.Settings, *stages) for key in model.model_fields}
     assert {key for key in keys if not re.search(rf"{key}\.?`", manual)} == set()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [f"student.weights={__file__}"],
+        ["student.weights=imagenet"],
+        ["teacher.network=utnet", f"teacher.weights={__file__}"],
+        ["student.window=7"],
+        ["teacher.deep_supervision=true"],
+        ["teacher.pseudo_weight=2"],
+        ["method=nnunet", "student.learning_rate=0.1"],
+        ["method=nnunet", "student.mirror=false"],
+    ],
+)
+def test_a_setting_that_would_have_no_effect_is_refused(overrides, tmp_path):
+    key = overrides[-1].partition("=")[0]
+    with pytest.raises(InputError, match=f"^Setting {key} would have no effect"):
+        load_settings(overrides=overrides)
+
+
+def test_a_shipped_preset_goes_with_any_network_and_ones_own_is_checked(tmp_path):
+    assert (
+        load_settings("paper-intestine", ["teacher.network=utnet", "student.weights=random"]).teacher.window
+        == 8
+    )
+    (tmp_path / "own.toml").write_text("[student]\nwindow = 8\n")
+    with pytest.raises(InputError, match="would have no effect"):
+        load_settings(str(tmp_path / "own.toml"))

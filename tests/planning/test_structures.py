@@ -4,7 +4,7 @@ from support import ball, volume
 
 from nnseg_ext.data.phantoms import NAMES, make_phantom
 from nnseg_ext.data.volumes import Volume
-from nnseg_ext.planning.structures import judge, measure_shapes
+from nnseg_ext.planning.structures import judge, measure_shapes, mirrored_pairs
 
 
 @pytest.mark.parametrize("every", [1, 4])
@@ -16,6 +16,18 @@ def test_organs_are_compact_and_the_bowel_is_not(every):
         classes[np.arange(len(classes)) % every > 0] = NAMES.ignore
         cases.append(measure_shapes(Volume(classes, labels.grid), NAMES.ignore))
     assert [name for name, label in NAMES.classes.items() if not judge(label, cases).compact] == ["bowel"]
+
+
+def test_kidneys_are_sided_whatever_they_are_called_and_a_lesion_in_its_organ_is_not():
+    labels = make_phantom(0, spacing=6)[1]
+    classes, kidneys = (
+        NAMES.encode(labels.voxels, "phantom"),
+        [NAMES.classes[f"kidney_{side}"] for side in ("left", "right")],
+    )
+    classes[~np.isin(classes, [*kidneys, NAMES.classes["liver"], NAMES.classes["pancreas"]])] = 0
+    assert mirrored_pairs([measure_shapes(Volume(classes, labels.grid), NAMES.ignore)]) == set(kidneys)
+    nested = ball((8, 40, 40), (4, 20, 19), 17).astype(np.uint8) + ball((8, 40, 40), (4, 20, 23), 10)
+    assert not mirrored_pairs([measure_shapes(volume(nested), 3)])
 
 
 def test_a_lesion_that_wanders_is_not_compact():

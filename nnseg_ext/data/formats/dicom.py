@@ -3,7 +3,8 @@
 import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +17,7 @@ from pydicom.filereader import read_partial
 from pydicom.tag import BaseTag, Tag
 from pydicom.uid import MediaStorageDirectoryStorage, generate_uid
 
+from nnseg_ext.data.files import stamp
 from nnseg_ext.data.grid import LPS_TO_RAS
 from nnseg_ext.errors import InputError
 
@@ -23,7 +25,16 @@ IMAGE_MODALITIES = ("CT", "MR", "PT")
 LABEL_MODALITIES = ("RTSTRUCT", "SEG")
 SOFTWARE = "nnseg_ext"
 _MODALITY_TAG = 0x00080060
-_IMAGE_TAGS = [Tag(name) for name in ("ImageType", "Modality", "PixelData")]
+# Structure sets, segmentations and plans go on for long after these, and no scan has them.
+_NOT_IN_SCANS = frozenset(
+    int(Tag(name)) for name in ("StructureSetROISequence", "SegmentSequence", "RTPlanLabel")
+)
+_REFERENCE_TAGS = [
+    Tag(name)
+    for name in ("ReferencedSeriesSequence", "FrameOfReferenceUID", "ReferencedFrameOfReferenceSequence")
+]
+# The file's own attributes or, without those, the general ones.
+_FIRST_GROUPS = (b"\2\0", b"\x08\0")
 _DAMAGE = (
     *(OSError, EOFError, ValueError, KeyError, IndexError, AttributeError, TypeError, RuntimeError),
     *(struct.error, InvalidDicomError, BytesLengthException),
@@ -44,7 +55,7 @@ def parsing(file: Path) -> Iterator[None]:
 
 
 def modality(file: Path) -> str | None:
-    """None for a file that is not DICOM, and "" for a localiser. Reads the header's start only."""
+    """None for a file that is not DICOM. Reads the header's start only."""
     with file.open("rb") as stream:
         if not _starts_as_dicom(file, stream):
             return None
@@ -53,36 +64,47 @@ def modality(file: Path) -> str | None:
             is_index = header.file_meta.get("MediaStorageSOPClassUID") == MediaStorageDirectoryStorage
             if not stream.read(1) and not is_index:
                 raise EOFError("it ends within its header")
-            return _kind(header)
+            return str(header.get("Modality", ""))
 
 
-def read_image(file: Path, tags: list[BaseTag]) -> pydicom.Dataset | None:
-    """These attributes of a CT, MR or PET image, and its pixels on demand. None for any other file."""
-    with file.open("rb") as stream, suppress(*_DAMAGE):
-        if _starts_as_dicom(file, stream):
-            header = pydicom.dcmread(stream, defer_size=1024, force=True, specific_tags=[*_IMAGE_TAGS, *tags])
-            if "PixelData" in header:
-                return header if _kind(header) in IMAGE_MODALITIES else None
-    if modality(file) in IMAGE_MODALITIES:
-        with parsing(file):
-            raise EOFError("it has no pixels")
-    return None
+def read_attributes(file: Path, tags: list[BaseTag]) -> pydicom.Dataset | None:
+    """Just these, with long values left on the disk. None for a file that is not DICOM."""
+    with file.open("rb") as stream:
+        if not _starts_as_dicom(file, stream):
+            return None
+        return read_partial(stream, lambda tag, *_: int(tag) in _NOT_IN_SCANS, 1024, True, list(tags))
 
 
 def _starts_as_dicom(file: Path, stream: BinaryIO) -> bool:
-    """Planning systems often leave out the preamble, so the ending counts too."""
-    marked = stream.read(132)[128:] == b"DICM"
+    """Older archives and planning systems leave out the preamble, and start with the first attribute."""
+    start = stream.read(132)
     stream.seek(0)
-    return marked or file.suffix.lower() == ".dcm"
-
-
-def _kind(header: pydicom.Dataset) -> str:
-    return "" if "LOCALIZER" in (header.get("ImageType") or ()) else str(header.get("Modality", ""))
+    bare = (
+        start[:2] in _FIRST_GROUPS
+        and start[3:4] == b"\0"
+        and (start[4:6].isupper() or start[5:8] == bytes(3))
+    )
+    return start[128:] == b"DICM" or bare or file.suffix.lower() in (".dcm", ".ima")
 
 
 def read_header(file: Path) -> pydicom.Dataset:
     with parsing(file):
         return pydicom.dcmread(file, stop_before_pixels=True, force=True)
+
+
+def frame_groups(header: pydicom.Dataset) -> Iterator[dict[str, pydicom.Dataset]]:
+    """For each frame, its functional groups by name, such as `PlanePosition`: its own, or else the shared."""
+
+    def by_name(groups: pydicom.Dataset) -> dict[str, pydicom.Dataset]:
+        return {
+            each.keyword.removesuffix("Sequence"): each.value[0]
+            for each in groups
+            if each.VR == "SQ" and each.value
+        }
+
+    shared = by_name((header.get("SharedFunctionalGroupsSequence") or [pydicom.Dataset()])[0])
+    for own in header.PerFrameFunctionalGroupsSequence:
+        yield shared | by_name(own)
 
 
 def plane_affine(
@@ -95,18 +117,23 @@ def plane_affine(
     return LPS_TO_RAS @ nib.affines.from_matvec(np.column_stack(axes), np.array(position, float))
 
 
-def referenced_series(label: pydicom.Dataset) -> set[str]:
-    """The series that an RTSTRUCT or a SEG was drawn on."""
-    series = list(label.get("ReferencedSeriesSequence", ()))
-    for frame in label.get("ReferencedFrameOfReferenceSequence", ()):
-        for study in frame.get("RTReferencedStudySequence", ()):
+def read_references(label: Path) -> tuple[set[str], set[str]]:
+    """The series that an RTSTRUCT or a SEG was drawn on, and its frames of reference."""
+    return _references(label.absolute(), stamp(label))
+
+
+@lru_cache(maxsize=4096)
+def _references(label: Path, _stamp: str) -> tuple[set[str], set[str]]:
+    with parsing(label):
+        header = read_attributes(label, _REFERENCE_TAGS) or pydicom.Dataset()
+        frames = list(header.get("ReferencedFrameOfReferenceSequence", ()))
+        series = list(header.get("ReferencedSeriesSequence", ()))
+        for study in (each for frame in frames for each in frame.get("RTReferencedStudySequence", ())):
             series += study.get("RTReferencedSeriesSequence", ())
-    return {str(uid) for item in series if (uid := item.get("SeriesInstanceUID"))}
-
-
-def frames_of_reference(dataset: pydicom.Dataset) -> set[str]:
-    items = (dataset, *dataset.get("ReferencedFrameOfReferenceSequence", ()))
-    return {str(uid) for item in items if (uid := item.get("FrameOfReferenceUID"))}
+        return (
+            {str(uid) for item in series if (uid := item.get("SeriesInstanceUID"))},
+            {str(uid) for item in (header, *frames) if (uid := item.get("FrameOfReferenceUID"))},
+        )
 
 
 def new_series() -> dict[str, Any]:

@@ -1,205 +1,163 @@
-"""The one image series in a folder of DICOM files."""
+"""The one scan in a folder of DICOM files, or in a multi-frame file."""
 
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pydicom
-from pydicom import uid
-from pydicom.tag import BaseTag, Tag
 
-from nnseg_ext.data.files import visible_entries
 from nnseg_ext.data.formats import dicom
+from nnseg_ext.data.formats.dicom_survey import SAME_PLACE_MM, Layout, Slice, survey
 from nnseg_ext.data.grid import Grid, check_shape
 from nnseg_ext.errors import InputError
 
-# Fewer slices than this, beside a longer series, are scouts or bolus tracking.
-MIN_SLICES = 3
 # How far a slice may lie from its place in an even stack, as a share of the slice distance.
 MAX_UNEVENNESS = 0.2
-_VOLUME_CLASSES = (uid.CTImageStorage, uid.MRImageStorage)
-_INSTANCE, _POSITION = Tag("SOPInstanceUID"), Tag("ImagePositionPatient")
-_SHARED = [
-    Tag(name)
-    for name in (
-        *("SOPClassUID", "SeriesInstanceUID", "SeriesNumber", "SeriesDescription", "NumberOfFrames"),
-        *("ImageOrientationPatient", "PixelSpacing", "Rows", "Columns", "RescaleSlope", "RescaleIntercept"),
-        *(
-            "SamplesPerPixel",
-            "PhotometricInterpretation",
-            "BitsAllocated",
-            "BitsStored",
-            "PixelRepresentation",
-        ),
-    )
-]
-_REFERRED_TO = (
-    "StudyInstanceUID",
-    "SeriesInstanceUID",
-    "SOPInstanceUID",
-    "SOPClassUID",
-    "FrameOfReferenceUID",
-)
-# The standard lets these be empty but not missing. Anonymisers remove them all the same.
-_MAY_BE_EMPTY = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID"),
-    *("StudyDate", "StudyTime", "ReferringPhysicianName", "PositionReferenceIndicator"),
-)
-
-
-@dataclass(frozen=True, eq=False)
-class _Layout:
-    """What most slices of a series have in common."""
-
-    stack: tuple[object, ...]
-    pixel_options: dict[str, Any]
-    slope: float
-    intercept: float
-
-
-@dataclass(frozen=True, eq=False)
-class _Slice:
-    file: Path
-    header: pydicom.Dataset
-    position: np.ndarray
-    layout: _Layout
+# A distance that holds for fewer gaps in a row is no part of the protocol: slices are missing.
+MIN_EQUAL_GAPS = 3
 
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    folder: Path
-    slices: list[_Slice]
+    source: Path
+    slices: list[Slice]
     """In the order of the grid's third stored axis."""
     grid: Grid
 
     @classmethod
-    def find(cls, folder: Path) -> "Series":
-        slices = _choose(folder, _stacks(folder))
-        first = slices[0].header
-        with dicom.parsing(slices[0].file):
-            normal = np.cross(*np.array(first.ImageOrientationPatient, float).reshape(2, 3))
-            slices.sort(key=lambda each: float(each.position @ normal))
-            positions, shape = (
-                np.array([each.position for each in slices]),
-                (first.Columns, first.Rows, len(slices)),
-            )
-            check_shape(folder, shape)
-            step = _even_step(folder, positions, normal)
-            affine = dicom.plane_affine(first.ImageOrientationPatient, first.PixelSpacing, positions[0], step)
-        return cls(folder, slices, Grid(affine, shape))
+    def find(cls, source: Path) -> "Series":
+        stack = _only_stack(source)
+        layout = stack[0].layout
+        with dicom.parsing(stack[0].file):
+            normal = np.cross(*np.reshape(layout.orientation, (2, 3)))
+            check_shape(source, (*layout.size, len(stack)))
+            slices = _without_copies(source, stack, normal)
+            positions = np.array([each.position for each in slices])
+            step = (positions[-1] - positions[0]) / (len(slices) - 1)
+            affine = dicom.plane_affine(layout.orientation, layout.spacing, positions[0], step)
+        uneven = _uneven_positions(source, positions, normal, step)
+        return cls(source, slices, Grid(affine, (*layout.size, len(slices)), slice_positions=uneven))
 
     def read(self) -> np.ndarray:
         """(column, row, slice), rescaled. It stays in 16 bits unless a slice needs more."""
-        voxels = np.empty(self.grid.stored_shape[::-1], np.int16)
+        voxels, decode = np.empty(self.grid.stored_shape[::-1], np.int16), _decoder(self.slices)
         for index, each in enumerate(self.slices):
-            with dicom.parsing(each.file):
-                plane = _decode(each)
-                if voxels.dtype == np.int16 and not _fits_int16(plane):
-                    voxels = voxels.astype(np.float32)
-                voxels[index] = plane
+            plane = decode(each)
+            if voxels.dtype == np.int16 and not _fits_int16(plane):
+                voxels = voxels.astype(np.float32)
+            voxels[index] = plane
         return voxels.T
 
-    def references(self) -> list[pydicom.Dataset]:
-        """The slices' headers, for an object that refers to them."""
-        headers = [dicom.read_header(each.file) for each in self.slices]
-        if lacking := [key for key in _REFERRED_TO if not all(header.get(key) for header in headers)]:
-            raise InputError(
-                f"{self.folder}: a DICOM result cannot refer to it without {lacking}. Use another --format."
-            )
-        for header in headers:
-            for key in _MAY_BE_EMPTY:
-                header.setdefault(key, None)
-        return headers
+
+def series_layout(source: Path) -> Layout | None:
+    """Whose scan it is, and which. None unless there is just one: reading it will say what is wrong."""
+    stacks = survey(source).stacks
+    return stacks[0][0].layout if len(stacks) == 1 else None
 
 
-def first_image(folder: Path) -> Path | None:
-    files = (file for file in visible_entries(folder) if file.is_file())
-    return next((file for file in files if dicom.modality(file) in dicom.IMAGE_MODALITIES), None)
-
-
-def _stacks(folder: Path) -> list[list[_Slice]]:
-    stacks: dict[tuple[object, ...], dict[object, _Slice]] = defaultdict(dict)
-    layouts: dict[tuple[object, ...], _Layout | None] = {}
-    for file in visible_entries(folder):
-        if not file.is_file() or (header := dicom.read_image(file, [*_SHARED, _INSTANCE, _POSITION])) is None:
-            continue
-        with dicom.parsing(file):
-            syntax = header.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian).value
-            if (key := (syntax, _POSITION in header, *_stored(header, _SHARED))) not in layouts:
-                layouts[key] = _layout(file, header)
-            if layout := layouts[key]:
-                position = np.array(header.ImagePositionPatient, float)
-                # A file that was copied twice is one slice.
-                own = (*_stored(header, [_INSTANCE]), *position) if _INSTANCE in header else file
-                stacks[layout.stack][own] = _Slice(file, header, position, layout)
-    return [list(stack.values()) for stack in stacks.values()]
-
-
-def _stored(header: pydicom.Dataset, tags: list[BaseTag]) -> tuple[object, ...]:
-    """The attributes' bytes. Turning them into numbers takes longer than reading a slice's pixels."""
-    return tuple(item.value if (item := header.get_item(tag)) else None for tag in tags)
-
-
-def _layout(file: Path, header: pydicom.Dataset) -> _Layout | None:
-    if int(header.get("NumberOfFrames") or 1) > 1:
-        raise InputError(f"{file}: multi-frame images are not supported. Export one file for each slice.")
-    if _POSITION not in header and header.get("SOPClassUID") not in _VOLUME_CLASSES:
-        return None  # A screen capture, such as a dose report.
-    plane = np.round([*header.ImageOrientationPatient, *header.PixelSpacing], 2).tolist()
-    return _Layout(
-        (header.get("SeriesInstanceUID"), header.Rows, header.Columns, *plane),
-        pydicom.pixels.as_pixel_options(header, pixel_keyword="PixelData"),
-        float(header.get("RescaleSlope") or 1),
-        float(header.get("RescaleIntercept") or 0),
-    )
-
-
-def _choose(folder: Path, stacks: list[list[_Slice]]) -> list[_Slice]:
-    full = [stack for stack in stacks if len(stack) >= MIN_SLICES] or stacks
-    if len(full) > 1:
+def _only_stack(source: Path) -> list[Slice]:
+    found = survey(source)
+    if found.damage:
+        raise InputError(found.damage[0])
+    if len(found.stacks) > 1:
         listed = "; ".join(
-            f"series {stack[0].header.get('SeriesNumber')} '{stack[0].header.get('SeriesDescription', '')}' "
-            f"with {len(stack)} slices"
-            for stack in full
+            f"{stack[0].layout.title} with {len(stack)} slices"
+            for stack in sorted(found.stacks, key=lambda stack: stack[0].layout.title)
         )
-        raise InputError(f"{folder}: it holds {len(full)} series: {listed}. Put each in a folder of its own.")
-    if not full or len(full[0]) < 2:
-        raise InputError(f"{folder}: found no CT, MR or PET series of two slices or more.")
-    return full[0]
+        raise InputError(
+            f"{source}: it holds {len(found.stacks)} series: {listed}. Put each in a folder of its own."
+        )
+    if not found.stacks:
+        raise InputError(f"{source}: found no CT, MR or PET series of two slices or more.")
+    return found.stacks[0]
 
 
-def _even_step(folder: Path, positions: np.ndarray, normal: np.ndarray) -> np.ndarray:
+def _without_copies(source: Path, stack: list[Slice], normal: np.ndarray) -> list[Slice]:
+    """In the order of their heights. A slice that was exported twice is one slice."""
+    heights = np.array([each.position for each in stack]) @ normal
+    order, decode = np.argsort(heights, kind="stable"), _decoder(stack)
+    slices = [stack[order[0]]]
+    for below, index in pairwise(order):
+        if heights[index] - heights[below] >= SAME_PLACE_MM:
+            slices.append(stack[index])
+        elif not np.array_equal(decode(slices[-1]), decode(stack[index])):
+            raise InputError(
+                f"{source}: two different slices lie at {heights[index]:.1f} mm. Export one phase only."
+            )
+    return slices
+
+
+def _uneven_positions(
+    source: Path, positions: np.ndarray, normal: np.ndarray, step: np.ndarray
+) -> np.ndarray | None:
+    """None for an even stack. Otherwise each slice's position, counted in steps from the first."""
     heights = positions @ normal
     gaps = np.diff(heights)
-    if gaps.min() < 0.01:
+    usual, counted = np.percentile(gaps, 50, method="lower"), (heights - heights[0]) / (step @ normal)
+
+    def lie_at(places: np.ndarray) -> bool:
+        off = np.linalg.norm(positions - positions[0] - places[:, None] * step, axis=1)
+        return bool(off.max() <= MAX_UNEVENNESS * usual)
+
+    if lie_at(np.arange(len(positions))) and np.abs(gaps - usual).max() <= MAX_UNEVENNESS * usual:
+        return None
+    if (odd := _odd_gap(gaps)) is not None:
+        around = gaps[max(odd - MIN_EQUAL_GAPS, 0) : odd + MIN_EQUAL_GAPS + 1].min()
         raise InputError(
-            f"{folder}: two slices lie at {heights[gaps.argmin()]:.1f} mm. Export one phase only."
+            f"{source}: its slices are {around:g} mm apart, but {gaps[odd]:g} mm between {heights[odd]:.1f} "
+            f"and {heights[odd + 1]:.1f} mm. Slices are missing or unevenly placed: export the series again."
         )
-    step, usual = (positions[-1] - positions[0]) / len(gaps), np.percentile(gaps, 50, method="lower")
-    off = np.linalg.norm(positions - positions[0] - np.arange(len(positions))[:, None] * step, axis=1)
-    worst = np.abs(gaps - usual).argmax()
-    if max(off.max(), abs(gaps[worst] - usual)) > MAX_UNEVENNESS * usual:
-        raise InputError(
-            f"{folder}: its slices are {usual:g} mm apart, but {gaps[worst]:g} mm between "
-            f"{heights[worst]:.1f} and {heights[worst + 1]:.1f} mm. Slices are missing or unevenly placed: "
-            "export the series again."
-        )
-    return step
+    if not lie_at(counted):
+        raise InputError(f"{source}: its slices are shifted sideways against one another. Export it again.")
+    return counted
 
 
-def _decode(each: _Slice) -> np.ndarray:
-    header, layout = each.header, each.layout
-    if (syntax := header.file_meta.TransferSyntaxUID).is_compressed:
+def _odd_gap(gaps: np.ndarray) -> int | None:
+    """The widest gap that is neither in a run of equal ones nor the step from one such run to the next."""
+    changes = np.abs(np.diff(gaps)) > MAX_UNEVENNESS * np.minimum(gaps[1:], gaps[:-1])
+    runs, odd = np.split(np.arange(len(gaps)), np.flatnonzero(changes) + 1), []
+    for number, run in enumerate(runs):
+        beside = [runs[other] for other in (number - 1, number + 1) if 0 <= other < len(runs)]
+        joins = len(run) == 1 and len(beside) == 2 and gaps[run[0]] < max(gaps[other[0]] for other in beside)
+        if len(run) < MIN_EQUAL_GAPS and not joins:
+            odd += run.tolist()
+    return max(odd, key=gaps.__getitem__, default=None)
+
+
+def _decoder(slices: list[Slice]) -> Callable[[Slice], np.ndarray]:
+    """From a slice to its rescaled (row, column) pixels."""
+
+    @lru_cache(maxsize=1)
+    def decompressed(file: Path) -> np.ndarray:
         # It brings every codec, and rescales by itself, but is slower on plain files.
         import SimpleITK as sitk
 
-        return sitk.GetArrayFromImage(sitk.ReadImage(str(each.file), imageIO="GDCMImageIO"))[0]
-    pixels = header["PixelData"]
-    del header.PixelData
-    options: dict[str, Any] = layout.pixel_options | {"pixel_vr": pixels.VR}
-    stored, _ = pydicom.pixels.get_decoder(syntax).as_array(pixels.value, **options)
+        if len({(each.layout.slope, each.layout.intercept) for each in slices if each.file == file}) > 1:
+            raise InputError(
+                f"{file}: its compressed frames are rescaled differently. Export it uncompressed."
+            )
+        return sitk.GetArrayFromImage(sitk.ReadImage(str(file), imageIO="GDCMImageIO"))
+
+    def decode(each: Slice) -> np.ndarray:
+        with dicom.parsing(each.file):
+            if each.layout.syntax.is_compressed or each.layout.syntax.is_deflated:
+                return decompressed(each.file)[each.frame or 0]
+            return _read_plain(each)
+
+    return decode
+
+
+def _read_plain(each: Slice) -> np.ndarray:
+    layout = each.layout
+    length = layout.size[0] * layout.size[1] * layout.pixel_options["bits_allocated"] // 8
+    with each.file.open("rb") as stream:
+        stream.seek(each.pixel_offset + length * (each.frame or 0))
+        stored, _ = pydicom.pixels.get_decoder(layout.syntax).as_array(
+            stream.read(length), **layout.pixel_options
+        )
     if layout.slope == 1 and layout.intercept.is_integer():
         shift = int(layout.intercept)
         # Sums that fit into 16 bits come out right even where their terms wrap around.

@@ -1,6 +1,6 @@
 """Named masks, which is what every label format but the plain label map holds."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,13 +10,16 @@ from nnseg_ext.data.grid import Box, Grid, bounding_box, relative
 from nnseg_ext.errors import InputError
 
 Wanted = Callable[[str], bool]
+Spellings = tuple[str, ...]
+"""A segment's name, and then any others that may stand for it."""
+Piece = tuple[Box, np.ndarray]
+"""A mask over a box of the scan's grid."""
 
 
 @dataclass(eq=False)
 class Segment:
     name: str
-    pieces: list[tuple[Box, np.ndarray]] = field(default_factory=list)
-    """Masks over boxes of the scan's grid."""
+    pieces: list[Piece] = field(default_factory=list)
     overhangs: bool = False
     """Whether part of it lies outside the scan."""
     annotated: bool = False
@@ -44,5 +47,14 @@ class Segment:
         self.add(mask, corner, scan.shape)
 
 
-def misplaced(file: Path, own: Grid, scan: Grid) -> InputError:
+def joined(pieces: Sequence[Piece]) -> Piece:
+    sides = zip(*(box for box, _ in pieces), strict=True)
+    outer = tuple(slice(min(side.start for side in axis), max(side.stop for side in axis)) for axis in sides)
+    result = np.zeros([side.stop - side.start for side in outer], bool)
+    for box, mask in pieces:
+        result[relative(box, outer)] |= mask
+    return outer, result
+
+
+def misplaced(file: object, own: Grid, scan: Grid) -> InputError:
     return InputError(f"{file}: on another grid: {own.mismatch(scan)}. Export it with its scan's geometry.")

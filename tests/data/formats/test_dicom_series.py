@@ -4,13 +4,14 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from dicom_files import write_series
-from pydicom import uid
+from dicom_files import change, write_multi_frame, write_series
+from pydicom import dcmread, dcmwrite, uid
 from support import save
 
 from nnseg_ext.data.discovery import find_scans
+from nnseg_ext.data.straightening import Straightening
 from nnseg_ext.data.volumes import read_scan
-from nnseg_ext.errors import InputError
+from nnseg_ext.errors import InputError, Problems
 
 VOXELS = np.random.default_rng(0).integers(-1024, 3000, (14, 10, 8), np.int16)
 AXIAL = nib.affines.from_matvec(np.diag([-0.7, -0.9, 2.5]), [100, 80, -50])
@@ -49,6 +50,65 @@ def test_a_missing_slice_is_refused_with_the_gap(tmp_path):
         read_scan([tmp_path])
 
 
+@pytest.mark.parametrize("implicit", [False, True])
+def test_files_without_a_preamble_or_an_ending_are_read(tmp_path, implicit):
+    for file in write_series(tmp_path / "series", VOXELS, AXIAL):
+        image = dcmread(file)
+        del image.file_meta
+        image.preamble = None
+        dcmwrite(file, image, implicit_vr=implicit, little_endian=True)
+    assert list(find_scans(tmp_path, Problems())) == ["series"]
+    assert_same(tmp_path / "series", VOXELS, AXIAL)
+
+
+@pytest.mark.parametrize(
+    "syntax", [uid.ExplicitVRLittleEndian, uid.RLELossless, uid.DeflatedExplicitVRLittleEndian]
+)
+def test_each_multi_frame_file_is_a_scan(tmp_path, syntax):
+    for series, name in enumerate(["anna.dcm", "bo"], start=1):
+        slices = write_series(tmp_path / "slices" / name, VOXELS, SAGITTAL, series)
+        write_multi_frame(tmp_path / "scans" / name, slices, syntax)
+    scans = find_scans(tmp_path / "scans", Problems())
+    assert list(scans) == ["anna", "bo"]
+    assert_same(scans["bo"].channels[0], VOXELS, SAGITTAL)
+
+
+def test_a_slice_that_was_exported_twice_is_one_and_another_phase_is_refused(tmp_path):
+    copy = shutil.copy(write_series(tmp_path / "series", VOXELS, AXIAL)[3], tmp_path / "series/again")
+    change(copy, SOPInstanceUID="1.2.3")
+    assert_same(tmp_path / "series", VOXELS, AXIAL)
+    change(copy, PixelData=bytes(VOXELS[:, :, 0].nbytes))
+    with pytest.raises(InputError, match=r"two different slices lie at -42\.5 mm"):
+        read_scan([tmp_path / "series"])
+
+
+def placed(folder, gaps):
+    """Each slice's value is its height."""
+    heights = np.cumsum([0, *gaps])
+    voxels = np.broadcast_to(4 * heights, (5, 5, len(heights))).astype(np.int16)
+    for file, z in zip(write_series(folder, voxels, AXIAL), heights, strict=True):
+        change(file, ImagePositionPatient=[0, 0, float(z)])
+    return read_scan([folder])
+
+
+@pytest.mark.parametrize(
+    "gaps", [[2.5] * 3 + [5] * 4, [5] * 3 + [3.75] + [2.5] * 5, [5] * 3 + [1] * 5 + [5] * 3]
+)
+def test_parts_with_slice_distances_of_their_own_are_put_in_their_true_places(tmp_path, gaps):
+    scan = placed(tmp_path, gaps)
+    way = Straightening.of(scan.grid)
+    even = way.scan(scan.voxels)[0]
+    assert way.grid.spacing[0] == pytest.approx(min(gaps), rel=0.1)
+    np.testing.assert_allclose(even[:, 0, 0], 4 * way.grid.spacing[0] * np.arange(len(even)), atol=0.51)
+    assert np.array_equal(way.restore(way.labels(scan.voxels[0])), scan.voxels[0])
+
+
+@pytest.mark.parametrize("gaps", [[2] * 4 + [4, 4] + [2] * 4, [2] * 5 + [4], [2] * 3 + [6] + [4] * 3])
+def test_missing_slices_are_not_taken_for_another_distance(tmp_path, gaps):
+    with pytest.raises(InputError, match="Slices are missing"):
+        placed(tmp_path, gaps)
+
+
 def test_two_series_are_refused_with_both_listed(tmp_path):
     write_series(tmp_path, VOXELS, AXIAL, SeriesDescription="arterial")
     write_series(tmp_path, VOXELS[:, :, :5], AXIAL, series=2, SeriesDescription="venous")
@@ -79,8 +139,8 @@ def test_cases_are_named_by_as_little_of_their_path_as_tells_them_apart(tmp_path
     save(tmp_path / "cy/ct.nii.gz", VOXELS)
     save(tmp_path / "cy/segmentation.nii.gz", VOXELS)
     (tmp_path / "anna/back").symlink_to(tmp_path)
-    assert list(find_scans(tmp_path)) == ["anna", "bo_study_arterial", "bo_study_venous", "cy"]
-    assert list(find_scans(tmp_path / "anna/2020/ct")) == ["ct"]
+    assert list(find_scans(tmp_path, Problems())) == ["anna", "bo_study_arterial", "bo_study_venous", "cy"]
+    assert list(find_scans(tmp_path / "anna/2020/ct", Problems())) == ["ct"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
-from dicom_files import UID_ROOT, write_series, write_structure_set
+from dicom_files import UID_ROOT, change, item, square, write_multi_frame, write_series, write_structure_set
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
@@ -15,7 +15,9 @@ from skimage.measure import points_in_poly
 from support import ball, save, stored
 
 from nnseg_ext.data.formats.contours import fill, trace
+from nnseg_ext.data.formats.mask_folder import Masks
 from nnseg_ext.data.labels import names_in, read_labels, structure_names
+from nnseg_ext.data.legend import legend_texts
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.results import ENDINGS, millilitres, write_result
 from nnseg_ext.data.volumes import Volume, read_fields, read_scan
@@ -36,11 +38,6 @@ def test_fill_is_skimages_and_undoes_trace(seed):
     )
     mask = random.random((12, 15)) < 0.5
     assert np.array_equal(fill(trace(mask), mask.shape), mask)
-
-
-def square(first, last, z):
-    low, high = first - 0.5, last + 0.5
-    return [(low, low, z), (high, low, z), (high, high, z), (low, high, z)]
 
 
 @pytest.fixture
@@ -101,9 +98,8 @@ def test_slicer_files_are_matched_by_name_and_the_smaller_structure_wins(tmp_pat
         assert np.array_equal(
             NAMES.decode(grid.to_stored(labels.volume.voxels)), np.where(lesion, 300, 6 * liver)
         )
-        assert labels.notices == [
-            f"{np.sum(liver & lesion)} voxels lie in two structures, and go to the smaller"
-        ]
+        ((label, (_, whole)),) = labels.overlapped.items()
+        assert label == NAMES.classes["liver"] and whole.sum() == liver.sum()
 
 
 def test_an_empty_one_voxel_slicer_file_is_not_annotated(tmp_path, grid):
@@ -124,13 +120,16 @@ def test_masks_are_merged_dropped_and_found_by_alias(tmp_path, grid):
         "background": "body",
     }
     names = Names.parse(content)
-    labels = read_labels(tmp_path / "masks", names, grid)
+    labels = read_labels(Masks(tuple((tmp_path / "masks").iterdir())), names, grid)
     assert names.decode(grid.to_stored(labels.volume.voxels))[[3, 9, 15], 9, 3].tolist() == [2, 2, 1]
     assert (labels.not_annotated, labels.notices) == (["spleen"], [])
 
 
 def assert_valid(file, series):
-    result, first = pydicom.dcmread(file), pydicom.dcmread(next(series.iterdir()), stop_before_pixels=True)
+    result, first = (
+        pydicom.dcmread(file),
+        pydicom.dcmread(next(series.glob("*"), series), stop_before_pixels=True),
+    )
     assert (result.StudyInstanceUID, result.FrameOfReferenceUID) == (
         first.StudyInstanceUID,
         first.FrameOfReferenceUID,
@@ -193,8 +192,155 @@ def test_results_carry_names_and_colours_and_other_readers_agree(tmp_path, grid)
     assert np.allclose(
         np.array(read_fields(tmp_path / "seg.nrrd/a.seg.nrrd")["Segment0_Color"].split(), float) * 255, orange
     )
-    assert "6 liver 245 130 31 255" in (tmp_path / "nifti/result_colours.ctbl").read_text()
-    assert Names.read(tmp_path / "nrrd/result_names.json") == NAMES
+    for name, text in legend_texts(NAMES).items():
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    assert "6 liver 245 130 31 255" in (tmp_path / "result_colours.ctbl").read_text()
+    assert Names.read(tmp_path / "result_names.json") == NAMES
+
+
+def blotches(grid):
+    field = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=grid.shape), 0.8)
+    return Volume(np.digitize(field, [0, 0.2]).astype(np.uint8), grid)
+
+
+def test_results_of_a_multi_frame_scan_refer_to_its_frames(tmp_path):
+    scan = write_multi_frame(
+        tmp_path / "ct.dcm", write_series(tmp_path / "ct", np.zeros(SHAPE, np.int16), LPS)
+    )
+    assert_round_trip(tmp_path, blotches(read_scan([scan]).grid), NAMES, scan, ENDINGS)
+    frames = pydicom.dcmread(scan).PerFrameFunctionalGroupsSequence
+    for contour in pydicom.dcmread(tmp_path / "rtstruct/case.dcm").ROIContourSequence[0].ContourSequence:
+        frame = frames[contour.ContourImageSequence[0].ReferencedFrameNumber - 1]
+        assert frame.PlanePositionSequence[0].ImagePositionPatient[2] == contour.ContourData[2]
+
+
+def test_results_of_uneven_slices_lie_on_those_slices(tmp_path):
+    heights = [0, 2.5, 5, 7.5, 12.5, 17.5, 22.5]
+    for file, z in zip(
+        write_series(tmp_path / "ct", np.zeros((9, 9, 7), np.int16), LPS), heights, strict=True
+    ):
+        change(file, ImagePositionPatient=[0, 0, z])
+    classes = blotches(read_scan([tmp_path / "ct"]).grid)
+    assert_round_trip(tmp_path, classes, NAMES, tmp_path / "ct", ENDINGS)
+    frames = pydicom.dcmread(tmp_path / "dicom-seg/case.dcm").PerFrameFunctionalGroupsSequence
+    assert {frame.PlanePositionSequence[0].ImagePositionPatient[2] for frame in frames} == set(heights)
+    classes.voxels[:], classes.voxels[[1, 5]] = 0, 1
+    assert millilitres(classes, NAMES)["spleen"] == pytest.approx(81 * (2.5 + 5) / 1000)
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value")
+def test_an_anonymised_scan_gets_valid_results(tmp_path):
+    for file in write_series(tmp_path / "ct", np.zeros(SHAPE, np.int16), LPS):
+        change(file, SliceThickness=None, PatientSex="U", PatientBirthDate="00000000", StudyTime="12:00:00")
+        change(file, PatientAge="ANON", StudyDate="2020-01-31", StudyID="much longer than it may be")
+    assert_round_trip(
+        tmp_path,
+        blotches(read_scan([tmp_path / "ct"]).grid),
+        NAMES,
+        tmp_path / "ct",
+        ["dicom-seg", "rtstruct"],
+    )
+    result = pydicom.dcmread(tmp_path / "dicom-seg/case.dcm")
+    assert (result.StudyDate, result.StudyTime) == ("20200131", "120000")
+
+
+def test_overlapping_regions_come_back_whole_from_the_formats_with_names(tmp_path, grid):
+    regions, classes = Names.parse({"kidney": [1, 2], "tumour": 2}, overlap=True), blotches(grid)
+    for kind in ("seg.nrrd", "dicom-seg", "rtstruct"):
+        write_result(
+            file := tmp_path / f"{kind}{ENDINGS[kind]}",
+            kind,
+            classes,
+            regions,
+            ["kidney", "tumour"],
+            tmp_path / "ct",
+        )
+        for name, expected in {"kidney": classes.voxels > 0, "tumour": classes.voxels == 2}.items():
+            assert np.array_equal(read_labels(file, Names.parse([name]), grid).volume.voxels, expected)
+
+
+def liver_areas(tmp_path, grid, outlines):
+    labels = read_labels(write_structure_set(tmp_path / "rs.dcm", [("liver", outlines)]), NAMES, grid)
+    return np.count_nonzero(labels.volume.voxels, axis=(1, 2)).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:The value length")
+def test_every_outline_that_encloses_something_is_filled_once(tmp_path, grid):
+    again = np.roll(square(2, 6, 2), 1, axis=0)[::-1] + [0.001, 0, 0]
+    outlines = [
+        ("INTERPOLATED_PLANAR", square(2, 6, 0)),
+        ("OPEN_PLANAR", [*square(2, 6, 1), square(2, 6, 1)[0]]),
+        *(square(2, 6, 2), again),
+        *[square(2, 6, 3), square(4, 4, 3)] * 2,
+        *(square(2, 6, 4), square(5, 9, 4)),
+        *(square(1, 9, 5), square(2, 8, 5), square(5, 5, 5)),
+    ]
+    assert liver_areas(tmp_path, grid, outlines) == [25, 25, 25, 24, 46, 81 - 49 + 1]
+    assert (
+        liver_areas(tmp_path, grid, [("CLOSEDPLANAR_XOR", square(*each, 0)) for each in ((2, 6), (5, 9))])[0]
+        == 42
+    )
+
+
+@pytest.mark.parametrize("kind", ["OPEN_PLANAR", "OPEN_NONPLANAR", "POINT"])
+@pytest.mark.parametrize("others", [[], [square(2, 6, 0)]])
+def test_a_contour_that_would_be_left_out_is_an_error(tmp_path, grid, kind, others):
+    with pytest.raises(InputError, match=r"rs\.dcm: 'liver' has .* enclose"):
+        liver_areas(tmp_path, grid, [*others, (kind, square(2, 6, 1)[: 1 if kind == "POINT" else 4])])
+
+
+def test_a_marker_is_no_structure(tmp_path, grid):
+    file = write_structure_set(
+        tmp_path / "rs.dcm", [("liver", [square(2, 6, 0)]), ("iso", [("POINT", [(1, 1, 1)])])]
+    )
+    assert structure_names(file) == ["liver"]
+    assert read_labels(file, NAMES, grid).notices == ["left out, as they are points or lines: iso"]
+
+
+def test_signs_and_punctuation_tell_two_structures_of_one_file_apart(tmp_path, grid):
+    spellings = ["Liver+5mm", "Liver-5mm", "PTV 5.4", "PTV 5,4"]
+    file = write_structure_set(
+        tmp_path / "rs.dcm", [(name, [square(2, 4, z)]) for z, name in enumerate(spellings)]
+    )
+    names = names_in([structure_names(file), ["liver-5MM "]], file)
+    assert len(names.structures) == len(set(names.slugs.values())) == 4
+    assert names.select(list(names.slugs.values())) == list(names.structures)
+    for z, name in enumerate(spellings):
+        classes = read_labels(file, Names.parse([name]), grid).volume.voxels
+        assert np.flatnonzero(classes.any(axis=(1, 2))).tolist() == [z]
+    assert read_labels(file, Names.parse({"both": spellings[:2]}), grid).volume.voxels.sum() == 18
+    with pytest.raises(InputError, match="differs in punctuation alone"):
+        read_labels(file, Names.parse(["ptv_5_4"]), grid)
+
+
+def test_a_segs_modifiers_tell_left_from_right(tmp_path, grid):
+    classes, file = blotches(grid), tmp_path / "seg.dcm"
+    write_result(file, "dicom-seg", classes, Names.parse(["a", "b"]), ["a", "b"], tmp_path / "ct")
+    segmentation = pydicom.dcmread(file)
+    for segment, side in zip(segmentation.SegmentSequence, ("Right", "Left"), strict=True):
+        segment.SegmentLabel = "Kidney"
+        segment.SegmentedPropertyTypeCodeSequence[0].SegmentedPropertyTypeModifierCodeSequence = [
+            item(CodeMeaning=side)
+        ]
+    segmentation.save_as(file)
+    assert structure_names(file) == ["Kidney Right", "Kidney Left"]
+    assert np.array_equal(
+        read_labels(file, Names.parse(["right_kidney", "kidney_left"]), grid).volume.voxels, classes.voxels
+    )
+
+    segmentation.SegmentSequence[1].SegmentLabel = "Lung"
+    segmentation.save_as(file)
+    assert np.array_equal(
+        read_labels(file, Names.parse(["kidney", "lung_left"]), grid).volume.voxels, classes.voxels
+    )
+
+
+def test_a_seg_nrrd_without_segments_is_a_label_map_and_no_value_is_dropped(tmp_path, grid):
+    values = 6 * ball(SHAPE, (9, 9, 3), 4)
+    sitk.WriteImage(sitk.GetImageFromArray(values.T.astype(np.uint8)), file := tmp_path / "a.seg.nrrd")
+    assert np.array_equal(NAMES.decode(grid.to_stored(read_labels(file, NAMES, grid).volume.voxels)), values)
+    with pytest.raises(InputError, match="no segment has the value 6"):
+        read_labels(write_slicer(file, [values], [("liver", 0, 1)]), NAMES, grid)
 
 
 def test_a_dicom_result_needs_a_series_with_uids(tmp_path, grid):
@@ -252,8 +398,9 @@ def test_real_slicer_files(tmp_path, real_data, file):
 
 def test_real_masks(tmp_path, real_data):
     source = real_data / "formats/mask_per_organ/s0327/segmentations"
-    names = names_in([structure_names(source)], source)
-    classes = read_labels(source, names, None).volume
+    files = Masks(tuple(source.iterdir()))
+    names = names_in([structure_names(files)], source)
+    classes = read_labels(files, names, None).volume
     assert_round_trip(tmp_path, classes, names, source, ["nifti", "seg.nrrd"])
     written = stored(tmp_path / "nifti/case.nii.gz")
     masks = {value: stored(source / f"{name}.nii.gz") > 0 for name, (value,) in names.structures.items()}
