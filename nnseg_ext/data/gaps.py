@@ -1,7 +1,6 @@
 """Signs that a structure was drawn on some slices only, so that its zeros do not mean "not here"."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -62,15 +61,17 @@ class _Slices:
     def __init__(self, classes: np.ndarray, spacing: np.ndarray, axis: int, ignore: int) -> None:
         strides = np.maximum(np.array(classes.shape) // SAMPLES, 1)
         strides[axis] = 1
-        sample = classes[:, :: strides[1], :: strides[2]]
+        sample = classes[:, :: strides[1], :: strides[2]].copy()
         if axis:
             sample = sample[sample.min(axis=(1, 2)) < ignore]
             strides[0] = max(len(sample) // SAMPLES, 1)
-        sample = np.moveaxis(sample[:: strides[0]], axis, 0)
+        sample = np.ascontiguousarray(np.moveaxis(sample[:: strides[0]], axis, 0))
         known = np.flatnonzero((sample < ignore).any(axis=(1, 2)))
         self.ignore, self.steps, self.shape = ignore, np.diff(known), sample.shape[1:]
         self.planes = sample[known].reshape(len(known), sample[0].size)
-        self.areas = self._count((self.planes > 0) & (self.planes < ignore))
+        drawn = np.flatnonzero((self.planes > 0) & (self.planes < ignore))
+        keys = drawn // self.planes.shape[1] * ignore + self.planes.ravel()[drawn]
+        self.areas = np.bincount(keys, minlength=len(known) * ignore).reshape(-1, ignore)
         # A sample's edge, in slice distances.
         self.edge = np.sqrt(np.delete(spacing * strides, axis).prod()) / spacing[axis]
 
@@ -83,35 +84,21 @@ class _Slices:
             label for label in np.flatnonzero(large.any(axis=0)).tolist() if self._skips(label, large)
         }
 
-    def _count(self, chosen: np.ndarray) -> np.ndarray:
-        """(slice, class) samples."""
-        rows, columns = np.nonzero(chosen)
-        keys = rows * self.ignore + self.planes[rows, columns]
-        return np.bincount(keys, minlength=len(chosen) * self.ignore).reshape(-1, self.ignore)
-
     def _is_wide(self, areas: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return np.sqrt(areas) * self.edge > WIDTH_PER_DISTANCE * steps[:, None]
 
     def _sheets(self, large: np.ndarray) -> set[int]:
-        """One slice thick, and wide."""
-        planes, areas = self.planes, self.areas[1:-1]
-        alone = np.zeros(planes.shape, bool)
-        alone[1:-1] = (planes[1:-1] > 0) & (planes[1:-1] < self.ignore)
-        for beside in (planes[:-2], planes[2:]):
-            alone[1:-1] &= (beside != planes[1:-1]) & (beside != self.ignore)
-        sheets = self._count(alone)[1:-1]
-        sudden = (np.maximum(self.areas[:-2], self.areas[2:]) <= TIP_SHARE * areas) & (sheets >= MOST * areas)
-        wide = self._is_wide(sheets, np.minimum(self.steps[:-1], self.steps[1:]))
-        return {
-            label
-            for index, label in np.argwhere(large[1:-1] & sudden & wide).tolist()
-            if not self._is_line(index + 1, label)
-        }
-
-    def _is_line(self, index: int, label: int) -> bool:
-        """On a coarse grid, a vessel along a slice is one voxel thick too."""
-        mask = (self.planes[index] == label).reshape(self.shape)
-        return min(mask.any(axis=0).sum(), mask.any(axis=1).sum()) < WIDTH_PER_DISTANCE
+        """One slice thick, and wide. On a coarse grid a vessel along a slice is as thin, but is a line."""
+        areas, found = self.areas[1:-1], set()
+        sudden = np.maximum(self.areas[:-2], self.areas[2:]) <= TIP_SHARE * areas
+        wide = self._is_wide(areas, np.minimum(self.steps[:-1], self.steps[1:]))
+        for below, label in np.argwhere(large[1:-1] & sudden & wide).tolist():
+            own = self.planes[below + 1] == label
+            alone = own & ~np.isin(self.planes[[below, below + 2]], (label, self.ignore)).any(axis=0)
+            edges = [own.reshape(self.shape).any(axis=axis).sum() for axis in (0, 1)]
+            if alone.sum() >= MOST * own.sum() and min(edges) >= WIDTH_PER_DISTANCE:
+                found.add(label)
+        return found
 
     def _lacks(self, index: int, place: np.ndarray) -> bool:
         """Whether a slice is annotated in most of a place, so that a structure's absence there is a claim."""
@@ -119,8 +106,10 @@ class _Slices:
 
     def _skips(self, label: int, large: np.ndarray) -> bool:
         """Slices without it, between two that show it in the same place."""
-        for first, last in pairwise(np.flatnonzero(self.areas[:, label])):
-            if last > first + 1 and large[[first, last], label].all():
+        shown = np.flatnonzero(self.areas[:, label])
+        for index in np.flatnonzero(np.diff(shown) > 1):
+            first, last = shown[index : index + 2]
+            if large[[first, last], label].all():
                 shared = (self.planes[first] == label) & (self.planes[last] == label)
                 if shared.sum() >= self.areas[[first, last], label].max() / 2 and self._lacks(
                     first + 1, shared

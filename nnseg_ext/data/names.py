@@ -9,6 +9,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ class Names:
         spellings: dict[str, str] = {}
         owners = {0: "background"}
         for given, value in content.items():
-            name = slug(given) if slug(given) in _SPECIAL else typed(given)
+            name = slug(given) if slug(given) in _SPECIAL else given.strip()
             if any(unicodedata.category(character) == "Cc" for character in name):
                 raise InputError(f"{source}: the name {given!r} holds a control character. Retype it.")
             if not slug(name) or name in entries or plain(name) in spellings:
@@ -157,7 +158,7 @@ class Names:
 
     def mask(self, classes: np.ndarray, structure: str) -> np.ndarray:
         """A structure's voxels in a result."""
-        return np.logical_or.reduce([classes == label for label in self.members(structure)])
+        return reduce(np.logical_or, (classes == label for label in self.members(structure)))
 
     def sided(self) -> list[str]:
         """The structures whose name says left or right."""
@@ -212,10 +213,10 @@ def _look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """0 stays 0. Slice by slice and without the background, as NumPy widens every index to eight bytes."""
     result = np.zeros(indices.shape, table.dtype)
     for plane, target in zip(indices, result, strict=True):
-        if plane.any():
-            flat = plane.ravel()
+        if (rows := np.flatnonzero(plane.max(axis=1))).size:
+            flat = plane[rows[0] : rows[-1] + 1].ravel()
             drawn = np.flatnonzero(flat != 0)
-            target.put(drawn, table.take(flat.take(drawn)))
+            target[rows[0] :].put(drawn, table.take(flat.take(drawn)))
     return result
 
 

@@ -4,12 +4,16 @@ import re
 import unicodedata
 
 SIDES = {"left", "right", "l", "r", "lt", "rt"}
+# Invisible too, but some scripts spell with them.
+_JOINERS = "\u200c\u200d"
 
 
 def typed(text: str) -> str:
     """What a person sees of a cell or a name: no invisible marks, one kind of space, none at the ends."""
     visible = "".join(
-        each for each in unicodedata.normalize("NFC", text) if unicodedata.category(each) != "Cf"
+        each
+        for each in unicodedata.normalize("NFC", text)
+        if unicodedata.category(each) != "Cf" or each in _JOINERS
     )
     return re.sub(r"[^\S\t\n\r]+", " ", visible).strip()
 

@@ -7,7 +7,7 @@ import pytest
 import SimpleITK as sitk
 from nnunetv2.imageio.nibabel_reader_writer import NibabelIOWithReorient
 from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIOWithReorient
-from support import restore_as, save, stored
+from support import restore_as, room_for, save, stored, volume
 
 from nnseg_ext.data.volumes import read_scan, write_volume
 from nnseg_ext.errors import InputError
@@ -43,6 +43,18 @@ def test_nrrd_reads_as_nnunet_reads_it_and_writes_back(tmp_path):
     again = read_scan([tmp_path / "back.nrrd"])
     assert np.array_equal(again.voxels, scan.voxels)
     assert again.grid.mismatch(read_scan([nifti]).grid) is None
+
+
+@pytest.mark.parametrize("edge", [5, 120])
+def test_equal_voxels_give_equal_bytes_and_a_write_that_is_cut_off_fails(tmp_path, edge):
+    noise = volume(np.random.default_rng(0).integers(99, size=(edge,) * 3, dtype=np.uint8))
+    for name in "ab":
+        write_volume(tmp_path / f"{name}.nii.gz", noise.voxels, noise.grid)
+    assert (whole := (tmp_path / "a.nii.gz").read_bytes()) == (tmp_path / "b.nii.gz").read_bytes()
+    for size in (len(whole) // 2, len(whole) - 3):
+        with room_for(size), pytest.raises(OSError):
+            write_volume(tmp_path / "c.nii.gz", noise.voxels, noise.grid)
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_header_text_does_not_reach_results(tmp_path):

@@ -1,15 +1,13 @@
 """No command loses a byte that it did not write, and no result is taken for finished unless it is."""
 
-import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pandas as pd
 import pytest
 from dicom_files import square, write_series, write_structure_set
 from stock_models import AFFINE, SCAN, write_stock_model
-from support import save, write_json
+from support import room_for, save, write_json
 
 from nnseg_ext.data import outputs
 from nnseg_ext.data.labels import read_labels
@@ -34,17 +32,6 @@ def scans(tmp_path):
 
 def contents(folder):
     return {file.name: file.read_bytes() for file in folder.glob("[!.]*") if file.is_file()}
-
-
-@contextmanager
-def room_for(size):
-    """As on a disk that fills up, no file grows past this size."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.mark.parametrize("kind", ENDINGS)

@@ -4,7 +4,7 @@ import io
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import nibabel as nib
 import numpy as np
@@ -73,16 +73,14 @@ def write(file: Path, stored: np.ndarray, grid: Grid) -> None:
     header["pixdim"] = spacing
     header.set_data_dtype(stored.dtype)
     header.set_slope_inter(1, 0)
-    # nibabel's own writer needs a stream that can seek, and zlib takes several times as long as this one.
-    compressed = file.suffix.lower() == ".gz"
     with (
-        igzip_threaded.open(file, "wb", 1, threads=COMPRESSING_THREADS)
-        if compressed
-        else file.open("wb") as stream
+        file.open("wb") as raw,
+        _compressing(raw, stored.size) if file.suffix.lower() == ".gz" else raw as stream,
     ):
         header.write_to(stream)
-        for plane in stored.T:
-            stream.write(np.ascontiguousarray(plane).data)
+        step = max(CHUNK_VOXELS // 4 // math.prod(stored.shape[:2]), 1)
+        for start in range(0, stored.shape[2], step):
+            stream.write(np.ascontiguousarray(stored.T[start : start + step]).data)
 
 
 def without_conflict(grid: Grid) -> Grid:
@@ -99,6 +97,16 @@ def without_conflict(grid: Grid) -> Grid:
 
 def _open(file: Path) -> Any:
     return igzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb")
+
+
+def _compressing(raw: BinaryIO, voxels: int) -> Any:
+    """nibabel's own writer needs a stream that can seek, and zlib takes several times as long as these.
+
+    Neither stores a name or a time, so equal voxels give equal bytes.
+    """
+    if voxels > CHUNK_VOXELS:
+        return igzip_threaded.open(raw, "wb", 1, threads=COMPRESSING_THREADS)
+    return igzip.IGzipFile("", "wb", 1, raw, mtime=0)
 
 
 def _read_header(file: Path) -> nib.Nifti1Header:
