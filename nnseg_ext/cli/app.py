@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,11 +14,12 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from nnseg_ext import __version__
 from nnseg_ext.cli.reporting import reported
 from nnseg_ext.data.workspace import Workspace
 
 app = typer.Typer(
-    help="Segment CT from few labels, on nnU-Net v2.",
+    help="Segment CT and MRI from few labels, on nnU-Net v2.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -27,7 +29,10 @@ app = typer.Typer(
 Images = Annotated[
     Path, Argument(exists=True, help="Folder of scans: NIfTI, NRRD, MetaImage or DICOM series.")
 ]
-_LABELS = Option(exists=True, help="Folder of label maps, mask folders, .seg.nrrd, DICOM-SEG or RTSTRUCT.")
+_LABELS = Option(
+    exists=True,
+    help="Folder of label maps, mask folders, .seg.nrrd, DICOM-SEG or RTSTRUCT; repeatable, and later wins.",
+)
 NamesFile = Annotated[
     Path | None,
     Option(
@@ -59,6 +64,14 @@ Orientation = Annotated[
     Option(
         metavar="AXES", help="Where the stored axes point, such as LPS, in files whose header does not say."
     ),
+]
+TrainedOrientation = Annotated[
+    str | None,
+    Option(metavar="AXES", help="How a plain nnU-Net model's training scans were stored, such as LPS."),
+]
+PseudoLabels = Annotated[
+    Path | None,
+    Option(exists=True, help="Folder of another tool's results, in place of or beside the teacher's."),
 ]
 Dataset = Annotated[str, Argument(help="The data set's id or folder name.")]
 Preset = Annotated[str | None, Option(help="paper-intestine, paper-japa, demo, or a TOML file.")]
@@ -94,6 +107,19 @@ def _sbatch_options(entries: list[str] | None) -> dict[str, str] | None:
     return {match[1]: match[2] for match in matches if match} or None
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"nnseg {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def demo(
     out: Annotated[Path, Argument(file_okay=False, help="Folder to write to.")] = Path("nnseg-demo"),
@@ -108,7 +134,7 @@ def demo(
 @app.command()
 def run(
     images: Images,
-    labels: Annotated[Path, _LABELS],
+    labels: Annotated[list[Path], _LABELS],
     out: ModelOut,
     names: NamesFile = None,
     unlabeled: Unlabeled = None,
@@ -118,12 +144,20 @@ def run(
     cases: Cases = None,
     renumber: Renumber = False,
     orientation: Orientation = None,
+    pseudo_labels: PseudoLabels = None,
     budget: Budget = None,
     preset: Preset = None,
     overrides: Overrides = None,
+    fresh: Annotated[
+        bool, Option("--fresh", help="Plan and train anew, in place of going on from the last round.")
+    ] = False,
+    start_from: Annotated[
+        Path | None, Option(exists=True, help="A model to start from, ours or nnU-Net's.")
+    ] = None,
+    trained_orientation: TrainedOrientation = None,
     device: Device = None,
 ) -> None:
-    """Convert, plan and train. The same command continues an interrupted run."""
+    """Convert, plan and train. The same --out goes on: after an interruption, or with more labels."""
     from nnseg_ext.planning.settings import load_settings, parse_budget
 
     settings, seconds = load_settings(preset, overrides or ()), parse_budget(budget) if budget else None
@@ -131,7 +165,16 @@ def run(
     from nnseg_ext.pipeline import run
 
     sources = Sources(images, labels, names, unlabeled, sparse, slices, _listed(channels), cases, renumber)
-    run.run(replace(sources, orientation=orientation), out, settings, seconds, device)
+    run.run(
+        replace(sources, orientation=orientation, pseudo_labels=pseudo_labels),
+        out,
+        settings,
+        seconds,
+        device,
+        fresh=fresh,
+        start_from=start_from,
+        trained_orientation=trained_orientation,
+    )
 
 
 @app.command()
@@ -139,7 +182,7 @@ def convert(
     images: Images,
     number: Annotated[int, Option("--id", min=1, max=999, help="The new data set's id.")],
     name: Annotated[str, Option(help="The new data set's name.")],
-    labels: Annotated[Path | None, _LABELS] = None,
+    labels: Annotated[list[Path] | None, _LABELS] = None,
     public: Annotated[
         str | None,
         Option("--from", help="IMAGES is the folder of amos, btcv, flare22, msd, totalsegmentator or word."),
@@ -152,6 +195,7 @@ def convert(
     cases: Cases = None,
     renumber: Renumber = False,
     orientation: Orientation = None,
+    pseudo_labels: PseudoLabels = None,
     keep_cases: Annotated[
         int | None, Option(min=1, help="Hide the labels of all but this many cases.")
     ] = None,
@@ -160,7 +204,7 @@ def convert(
     ] = None,
 ) -> None:
     """Check scans and labels, and write them as an nnU-Net raw data set."""
-    if (labels is None) == (public is None):
+    if bool(labels) == bool(public):
         raise typer.BadParameter("give either --labels or --from.")
     from nnseg_ext.data import convert
     from nnseg_ext.data.public import public_sources
@@ -178,6 +222,7 @@ def convert(
         "channels": _listed(channels),
         "renumber": renumber,
         "orientation": orientation,
+        "pseudo_labels": pseudo_labels,
         "keep_cases": keep_cases,
         "keep_every": keep_every,
     }
@@ -293,15 +338,14 @@ def predict(
         bool, Option("--probabilities", help="Also write each structure's, as NIfTI.")
     ] = False,
     orientation: Orientation = None,
-    trained_orientation: Annotated[
-        str | None,
-        Option(metavar="AXES", help="How a plain nnU-Net model's training scans were stored, such as LPS."),
-    ] = None,
+    trained_orientation: TrainedOrientation = None,
     device: Device = None,
 ) -> None:
     """Segment scans. Each result is on its scan's grid, with your label values."""
     from nnseg_ext.inference import predict
+    from nnseg_ext.networks.speed import reuse_freed_memory
 
+    reuse_freed_memory()
     predict.predict(
         model,
         scans,
@@ -407,5 +451,7 @@ def main(arguments: list[str] | None = None) -> None:
     atexit.register(gc.freeze)
     # A virtual machine hands free huge pages back to its host, and getting one again is slow.
     os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
+    # timm's import warns about torch's own plans, which users can do nothing about.
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.jit")
     with reported():
         app(arguments)

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +15,13 @@ from nnseg_ext.data import dataset
 from nnseg_ext.data.case_table import CASES_TABLE
 from nnseg_ext.data.files import RECORDS, remembered, write_json
 from nnseg_ext.data.formats.nifti import without_conflict
-from nnseg_ext.data.labels import Labels, LabelSource, read_label_map, read_labels
+from nnseg_ext.data.grid import Grid
+from nnseg_ext.data.labels import Labels, read_label_map, read_labels
+from nnseg_ext.data.layers import laid_over
 from nnseg_ext.data.locks import LOCK, locked
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import SourceCase, Sources, gather
-from nnseg_ext.data.sparse import annotated_slices, keep_every_nth_slice, mark_unannotated
+from nnseg_ext.data.sparse import annotated_slices, drawn_slices, keep_every_nth_slice, mark_unannotated
 from nnseg_ext.data.straightening import Straightening
 from nnseg_ext.data.summary import Converted, print_summary
 from nnseg_ext.data.tables import write_table
@@ -38,8 +40,20 @@ def convert(
 ) -> Path:
     """Check every case and write `Dataset<number>_<name>`. On any problem nothing is written.
 
-    A call that was cut off goes on with the cases that it had not reached. With `update`, the data set of an
-    earlier call is replaced.
+    A call that was cut off goes on with the cases that it had not reached.
+
+    Args:
+        sources: The scans and labels.
+        number: The new data set's id, from 1 to 999.
+        name: Its name.
+        workspace: nnU-Net's three folders. By default those of the `nnUNet_*` variables.
+        update: Replace the data set of an earlier call.
+
+    Returns:
+        The data set's folder.
+
+    Raises:
+        InputError: The id is taken, or files cannot be used. The message names each one.
     """
     workspace = workspace or Workspace.from_environment()
     if not 1 <= number <= 999 or not re.fullmatch(r"[A-Za-z0-9][\w-]*", name):
@@ -75,7 +89,7 @@ def convert(
             print_summary(written, names)
             channels = _channel_names(written, sources.channels, problems)
         if not problems.messages and not voxels[1:-1].any():
-            problems.add(f"{sources.labels}: none of the named structures is drawn in any file.")
+            problems.add(f"{sources.label_folders[0]}: none of the named structures is drawn in any file.")
         if problems.messages:
             shutil.rmtree(draft)
         problems.raise_any()
@@ -95,17 +109,16 @@ def convert(
 
 def _write_case(case: SourceCase, names: Names, sources: Sources, folder: Path) -> Converted:
     with ThreadPoolExecutor(1) as helper:
-        reading = (
-            helper.submit(read_label_map, case.label, names, sources.orientation) if case.label else None
+        reading = helper.submit(
+            lambda: [read_label_map(each, names, sources.orientation) for each in case.label_sources]
         )
         scan = read_scan(case.images, sources.orientation)
     # nnU-Net's readers take three axes only, evenly spaced and at right angles.
     way = Straightening.of(scan.grid)
     grid, notices = without_conflict(way.grid), way.notices
     counts, not_annotated = None, []
-    if case.label and reading:
-        labels = read_labels(case.label, names, scan.grid, True, sources.orientation, reading.result())
-        labels = _annotation(case, case.label, labels, names, sources)
+    if case.label_sources:
+        labels = _annotation(case, reading.result(), scan.grid, names, sources)
         notices += labels.notices
         if overlapped := [name for name, label in names.classes.items() if label in labels.overlapped]:
             notices.append(
@@ -116,11 +129,21 @@ def _write_case(case: SourceCase, names: Names, sources: Sources, folder: Path) 
         else:
             if not annotated_slices(labels.volume.voxels, names.ignore).any():
                 raise InputError(
-                    f"{case.label}: no slice is annotated. Remove it, and its scan counts as unlabelled."
+                    f"{case.label_sources[0]}: no slice is annotated. Remove it, and its scan counts as "
+                    "unlabelled."
                 )
             classes = way.labels(labels.volume.voxels, names.ignore)
             write_volume(folder / dataset.LABELS / f"{case.name}{ENDING}", classes, grid)
             counts, not_annotated = names.count(classes), labels.not_annotated
+
+    if case.pseudo_labels:
+        given = read_labels(case.pseudo_labels, names, scan.grid, orientation=sources.orientation)
+        notices += [f"pseudo-labels: {notice}" for notice in given.notices]
+        stem = folder / dataset.PSEUDO_LABELS / case.name
+        write_volume(Path(f"{stem}{ENDING}"), way.labels(given.volume.voxels), grid)
+        write_json(
+            Path(f"{stem}.json"), [name for name in names.structures if name not in given.not_annotated]
+        )
 
     images = folder / (dataset.UNLABELLED_IMAGES if counts is None else dataset.LABELLED_IMAGES)
     for index, channel in enumerate(scan.voxels):
@@ -128,7 +151,7 @@ def _write_case(case: SourceCase, names: Names, sources: Sources, folder: Path) 
         write_volume(images / f"{case.name}_{index:04d}{ENDING}", way.scan(compact), grid)
     # Its record is kept, and paths can hold patients' names.
     return Converted(
-        replace(case, images=[], label=None),
+        replace(case, images=[], labels=(), correction=None, pseudo_labels=None),
         grid,
         tuple(in_hounsfield_units(scan)),
         notices,
@@ -146,16 +169,39 @@ def _remove_other_files(folder: Path, written: list[Converted]) -> None:
             Path(images, f"{case.source.name}_{index:04d}{ENDING}") for index in range(len(case.hounsfield))
         }
         kept |= set() if case.counts is None else {Path(dataset.LABELS, f"{case.source.name}{ENDING}")}
+        if case.source.pseudo_labels:
+            kept |= {
+                Path(dataset.PSEUDO_LABELS, f"{case.source.name}{ending}") for ending in (ENDING, ".json")
+            }
     for file in folder.glob("*/*"):
         if file.relative_to(folder) not in kept:
             file.unlink()
 
 
 def _annotation(
-    case: SourceCase, source: LabelSource, labels: Labels, names: Names, sources: Sources
+    case: SourceCase, label_maps: list[Labels | None], grid: Grid, names: Names, sources: Sources
 ) -> Labels:
-    labels = labels.with_note(case.note, names, source)
-    mark_unannotated(labels, names, source, sources.sparse, case.slices)
+    """All that a case's label files say together."""
+    layers, several = list[Labels](), len(case.labels) > 1
+    for source, label_map in zip(case.label_sources, label_maps, strict=True):
+        labels = read_labels(source, names, grid, True, sources.orientation, label_map)
+        if case.correction and not layers:
+            labels = replace(
+                labels,
+                not_annotated=[name for name in names.structures if name not in case.correction.structures],
+            )
+            layers.append(labels.with_note(replace(case.note, not_annotated=[]), names, source))
+            continue
+        labels = labels.with_note(case.note, names, source)
+        if several and case.slices is not None and layers:
+            # The list is for all files, so a later one's empty slices must not wipe an earlier one's.
+            drawn = drawn_slices(labels.volume.voxels, names.ignore)
+            mark_unannotated(labels, names, source, sources.sparse, case.slices)
+            labels.volume.voxels[~drawn & (case.slices != "all")] = names.ignore
+        else:
+            mark_unannotated(labels, names, source, sources.sparse, case.slices)
+        layers.append(labels)
+    labels = reduce(partial(laid_over, names=names), layers)
     if sources.keep_every:
         keep_every_nth_slice(labels.volume, sources.keep_every, names.ignore)
     return labels

@@ -20,6 +20,7 @@ from nnseg_ext.errors import InputError
 FORMAT_VERSION = 1
 ENDINGS = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".mha")
 LABELLED_IMAGES, LABELS, UNLABELLED_IMAGES = "imagesTr", "labelsTr", "imagesUnlabeled"
+PSEUDO_LABELS = "pseudoLabels"
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,19 @@ class Dataset:
             .volume
         )
 
+    def imported(self, case: str) -> tuple[Path, list[int]] | None:
+        """Another tool's pseudo-labels for a case, and the classes that it knows."""
+        listing = self.folder / PSEUDO_LABELS / f"{case}.json"
+        if not listing.exists():
+            return None
+        return listing.with_name(f"{case}{self.ending}"), [
+            self.names.classes[name] for name in self.names.select(read_json(listing))
+        ]
+
+    def needs_teacher(self, case: str) -> bool:
+        """Whether imported pseudo-labels lack any structure."""
+        return (imported := self.imported(case)) is None or len(imported[1]) < len(self.names.structures)
+
     def not_annotated(self, case: str) -> list[int]:
         """The classes that nobody drew in a labelled case, and that its background may hide."""
         return [self.names.classes[name] for name in self.cases[case].note.not_annotated]
@@ -115,7 +129,8 @@ class Dataset:
             (case.name, case.patient, bool(case.label), case.note.not_annotated)
             for case in self.cases.values()
         ]
-        return digest([self.description, cases])
+        imported = {name: own[1] for name in self.cases if (own := self.imported(name))}
+        return digest([self.description, cases, *[imported] * bool(imported)])
 
     @cached_property
     def case_signatures(self) -> dict[str, str]:
@@ -124,7 +139,7 @@ class Dataset:
 
     @cached_property
     def version_1_signatures(self) -> dict[str, str]:
-        """As version 1 of a checkpoint's provenance holds them. They miss a change in an uncompressed scan."""
+        """As version 1 of a checkpoint's provenance has them. They can miss a change to a `.nii` scan."""
         return self._signatures(_tail)
 
     def _signatures(self, of_scan: Callable[[Path], object]) -> dict[str, str]:
@@ -134,6 +149,7 @@ class Dataset:
                     list(map(of_scan, case.images)),
                     case.label and digest(case.label.read_bytes()),
                     vars(case.note),
+                    *([content_hash(own[0]), own[1]] if (own := self.imported(name)) else ()),
                 ]
             )
             for name, case in self.cases.items()

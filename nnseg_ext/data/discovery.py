@@ -14,7 +14,7 @@ from nnseg_ext.data.inventory import Inventory, is_result
 from nnseg_ext.data.label_likeness import holds_labels
 from nnseg_ext.data.labels import LabelSource
 from nnseg_ext.data.outputs import Output
-from nnseg_ext.data.pairing import Partner, core, label_sources, pair
+from nnseg_ext.data.pairing import Partner, core, label_sources, pair, says_label
 from nnseg_ext.data.volumes import ENDINGS, ending, stem
 from nnseg_ext.errors import InputError, Problems
 
@@ -61,7 +61,7 @@ def find_labelled(
     same = images.exists() and images.samefile(labels)
     found = drawn if same else Inventory.of(images, problems)
     own = set() if same else {file.resolve() for file in drawn.images if not _lies_in(images, labels)}
-    paths, beside = _split(found, without=own)
+    paths, beside = _split(found, without=None if same else own)
 
     # What lies in both trees is a scan or a label by its content, and nnseg's own results are neither.
     among_scans = {path.resolve() for path in (*found.images, *found.dicom_labels)} - own
@@ -172,6 +172,9 @@ def _split(found: Inventory, without: set[Path] | None = None) -> tuple[list[Pat
                 channel and file.with_name(f"{channel[1]}_0000{ending(file)}") in scans[-int(channel[2]) :]
             )
             (labels if not further and holds_labels(file) else scans).append(file)
+    if not scans and without is None:
+        # Synthetic scans can all look like label maps, and then only their names tell.
+        return [file for file in labels if not says_label(file)], list(filter(says_label, labels))
     return scans, labels
 
 

@@ -16,6 +16,7 @@ from nnseg_ext.errors import DiskFullError, InputError
 
 DRAFT, RECORDS = ".partial", ".records"
 FULL_BYTES = 2**20
+_NOTHING = object()
 
 Result = TypeVar("Result")
 Readable = Path | zipfile.Path
@@ -60,17 +61,23 @@ def _remove(path: Path) -> None:
 
 def remembered(file: Path, source: Any, compute: Callable[[], Result]) -> Result:
     """What `compute` gave before for the same `source`, so that a command which was cut off can go on."""
-    key = digest(source)
-    if file.exists():
-        with file.open("rb") as stream:
-            if stream.read(len(key)) == key.encode():
-                return pickle.load(stream)
-        # `compute` may replace files that the record vouches for.
-        file.unlink(missing_ok=True)
+    if (result := recalled(file, source, _NOTHING)) is not _NOTHING:
+        return result
+    # `compute` may replace files that the record vouches for.
+    file.unlink(missing_ok=True)
     result = compute()
     with staged(file) as draft:
-        draft.write_bytes(key.encode() + pickle.dumps(result))
+        draft.write_bytes(digest(source).encode() + pickle.dumps(result))
     return result
+
+
+def recalled(file: Path, source: Any, default: Any = None) -> Any:
+    """What `remembered` has kept for this `source`, or else `default`."""
+    if not file.exists():
+        return default
+    key = digest(source).encode()
+    with file.open("rb") as stream:
+        return pickle.load(stream) if stream.read(len(key)) == key else default
 
 
 def visible_entries(folder: Path) -> list[Path]:

@@ -132,6 +132,6 @@ class _Slices:
                 found |= {
                     label
                     for label in np.flatnonzero(wide).tolist()
-                    if self._lacks(other, self.planes[own] == label)
+                    if self._lacks(int(other), self.planes[own] == label)
                 }
         return found

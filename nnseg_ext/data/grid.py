@@ -9,7 +9,6 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
-from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -41,7 +40,7 @@ class Grid:
     @classmethod
     def stated(
         cls,
-        file: Path,
+        file: object,
         orientation: str | None,
         spacing: np.ndarray,
         shape: tuple[int, ...],
@@ -176,7 +175,7 @@ def axis_directions(orientation: str) -> np.ndarray:
     return directions.astype(float)
 
 
-def check_shape(file: Path, shape: tuple[int, ...]) -> None:
+def check_shape(file: object, shape: tuple[int, ...]) -> None:
     if len(shape) < 3 or min(shape) < 1:
         raise InputError(f"{file}: its shape is {shape}, and a 3D volume is needed.")
     if math.prod(shape) > MAX_VOXELS:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nnseg_ext.data.formats.dicom_survey import Slice, is_plainly_series, survey
-from nnseg_ext.data.legend import COLOUR_TABLE, NAMES
+from nnseg_ext.data.legend import COLOUR_TABLE, NAMES, NNUNET_NAMES
 from nnseg_ext.data.outputs import RECEIPTS, Receipt, is_set_aside
 from nnseg_ext.data.results import PROBABILITIES
 from nnseg_ext.data.volumes import ENDINGS, data_file, ending, stem
@@ -108,7 +108,8 @@ class Inventory:
             self.problems.messages += found.damage[:1]
         self._lone_slices += found.lone_slices
         self.dicom_labels += [file for file in found.labels if file in others]
-        skip_dicom_files(source, self.problems)
+        for file, reason in found.skipped.items():
+            self.problems.skip(file, reason)
         self._add_unread(sorted(set(others) & set(found.other_files)))
 
     def _add_unread(self, files: list[Path]) -> None:
@@ -119,7 +120,7 @@ class Inventory:
             if pictures[_without_numbers(file)] >= MIN_PICTURE_STACK:
                 self.problems.add(f"{file.parent}: its pictures have no geometry. Export them as {formats}.")
             elif not _looks_like_data(file):
-                if file.name not in (NAMES, COLOUR_TABLE) and not is_result(file):
+                if file.name not in (NAMES, NNUNET_NAMES, COLOUR_TABLE) and not is_result(file):
                     self.problems.skip(file, "no image")
             elif base and (
                 file.with_name(base).is_dir() or any(file.with_name(base + each).exists() for each in ENDINGS)
@@ -150,9 +151,13 @@ class Inventory:
                 )
 
 
-def skip_dicom_files(source: Path, problems: Problems) -> None:
-    """Note those in a folder that are no part of a scan."""
-    for file, reason in survey(source).skipped.items():
+def skip_beside_slices(series: Path, problems: Problems) -> None:
+    """Note the other files in the folder of a series, which a quick search for scans has not looked at."""
+    found = survey(series)
+    others = dict.fromkeys(
+        (file for file in found.other_files if not ending(file) and not _looks_like_data(file)), "no image"
+    )
+    for file, reason in (found.skipped | others | dict.fromkeys(found.labels, "labels, and no scan")).items():
         problems.skip(file, reason)
 
 

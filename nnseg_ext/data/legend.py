@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nnseg_ext.data.colours import class_rgb
+from nnseg_ext.data.files import read_json
 from nnseg_ext.data.names import Names
 from nnseg_ext.errors import InputError
 
@@ -24,9 +25,12 @@ def legend_texts(names: Names) -> dict[str, str]:
 
 
 def legend_file(label_map: Path) -> Path | None:
-    return next(
-        (file for name in (NAMES, NNUNET_NAMES) if (file := label_map.with_name(name)).is_file()), None
-    )
+    ours, nnunets = label_map.with_name(NAMES), label_map.with_name(NNUNET_NAMES)
+    if ours.is_file():
+        return ours
+    # Other tools list their cases in a file of this name.
+    content = read_json(nnunets) if nnunets.is_file() else None
+    return nnunets if isinstance(content, dict) and isinstance(content.get("labels"), dict) else None
 
 
 def in_own_values(names: Names, label_map: Path) -> tuple[Names, list[str]]:

@@ -71,6 +71,10 @@ class Receipt:
             {"format_version": FORMAT_VERSION, "written": written, "stamp": stamp(draft), **facts},
         )
 
+    def sign_over(self, facts: dict[str, Any]) -> None:
+        """Whatever the file holds from now on is a person's."""
+        write_json(self.record, {"format_version": FORMAT_VERSION, "written": [], **facts})
+
     def _content(self, signed: dict[str, Any]) -> str | None:
         if not self.file.is_file():
             return None

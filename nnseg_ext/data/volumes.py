@@ -76,10 +76,13 @@ def stamps(sources: Iterable[Path]) -> list[str]:
 
 def read_scan(files: Sequence[Path], orientation: str | None = None) -> Volume:
     """Read a scan from a file or DICOM folder per channel, or one file with channels on a fourth axis."""
-    channels = [read_volume(file, orientation) for file in files]
+    return joined_channels([read_volume(file, orientation) for file in files], files)
+
+
+def joined_channels(channels: Sequence[Volume], files: Sequence[object]) -> Volume:
     for file, channel in zip(files, channels, strict=True):
         if reason := channel.grid.mismatch(channels[0].grid):
-            raise InputError(f"{file}: not on the grid of {files[0].name}: {reason}. Register them first.")
+            raise InputError(f"{file}: not on the grid of {files[0]}: {reason}. Register them first.")
         if channel.voxels.dtype.kind == "f" and (bad := np.count_nonzero(~np.isfinite(channel.voxels))):
             raise InputError(f"{file}: {bad} voxels are NaN or infinite. Replace them with real values.")
     first, *others = channels
@@ -153,12 +156,17 @@ def read_volume(source: Path, orientation: str | None = None, labels: bool = Fal
             stored, grid = nifti.read(source, orientation, labels)
         else:
             stored, grid = itk_files.read(source, orientation)
+    return as_volume(stored, grid, source)
+
+
+def as_volume(stored: np.ndarray, grid: Grid, source: object) -> Volume:
+    """From (i, j, k[, channel]) voxels."""
     if stored.dtype.kind not in "iuf":
         raise InputError(f"{source}: its voxels are colours or complex numbers. Export plain intensities.")
     return Volume(_usable(grid, source).from_stored(stored.reshape(*stored.shape[:3], -1, order="F")), grid)
 
 
-def _usable(grid: Grid, source: Path) -> Grid:
+def _usable(grid: Grid, source: object) -> Grid:
     if not np.isfinite(grid.affine).all() or np.linalg.matrix_rank(grid.affine[:3, :3]) < 3:
         raise InputError(f"{source}: its header gives no usable spacing or orientation. Export it again.")
     return grid

@@ -32,15 +32,15 @@ FILES = (CASES, LEADERBOARD, REPORT, COMPARISONS, STRUCTURES, *PAPER_TABLES)
 
 
 def evaluate(
-    reference: Path,
-    predictions: Sequence[Path],
-    out: Path,
-    names: Path | None = None,
+    reference: str | Path,
+    predictions: Sequence[str | Path] | str | Path,
+    out: str | Path,
+    names: str | Path | None = None,
     *,
     sparse: bool | None = None,
-    slices: Path | None = None,
-    cases: Path | None = None,
-    images: Path | None = None,
+    slices: str | Path | None = None,
+    cases: str | Path | None = None,
+    images: str | Path | None = None,
     rank_by: Metric = "dice",
     tolerance_mm: Mapping[str, float] | None = None,
     orientation: str | None = None,
@@ -49,8 +49,30 @@ def evaluate(
 ) -> Leaderboard:
     """Score each folder of predictions against the references, and write tables and a report to `out`.
 
-    They replace the files that the same `command` left there, and no others.
+    Args:
+        reference: The reference labels, in any label format.
+        predictions: One folder for each method.
+        out: The folder for the tables and the report.
+        names: A names file. By default the references' own names or values.
+        sparse: Whether a reference's axial slice with nothing drawn was not annotated. None: ask if in doubt.
+        slices: A JSON file with the annotated slices of some cases.
+        cases: A table of patients, and of structures that a case did not annotate or does not have.
+        images: The scans, for pictures and for DICOM labels.
+        rank_by: The score that orders the methods.
+        tolerance_mm: NSD's tolerance for some structures.
+        orientation: Where the stored axes point, such as `LPS`, in files whose header does not say.
+        report: Writes the report, in place of the usual one.
+        command: Only files that the same one left in `out` are replaced.
+
+    Returns:
+        Every score, summary, test and rank.
+
+    Raises:
+        InputError: Files cannot be used, or something is in the way in `out`. The message names each one.
     """
+    reference, out = Path(reference), Path(out)
+    methods = list(map(Path, [predictions] if isinstance(predictions, str | Path) else predictions))
+    names, slices, cases, images = (Path(each) if each else None for each in (names, slices, cases, images))
     if orientation:
         axis_directions(orientation)
     # An evaluation that has no receipts, such as one copied without them, is set aside.
@@ -60,7 +82,7 @@ def evaluate(
         references = References.find(
             reference, problems, names, sparse, slices, cases, images, orientation, earlier
         )
-        runs = find_runs(predictions, references, problems)
+        runs = find_runs(methods, references, problems)
         problems.report_skipped()
         read = [
             *references.files,

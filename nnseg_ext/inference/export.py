@@ -20,8 +20,21 @@ from nnseg_ext.planning.resampling import CPU
 log = logging.getLogger(__name__)
 
 
-def export(model: Path, out: Path, stock: bool = False) -> Path:
-    """Write a model as one file or, with `stock`, its generalist as a folder that plain nnU-Net runs."""
+def export(model: str | Path, out: str | Path, stock: bool = False) -> Path:
+    """Write a model as one file, which holds no scan, case name or path.
+
+    Args:
+        model: A model from `train` or `run`.
+        out: The new file.
+        stock: Write the generalist alone, as a folder that plain nnU-Net runs.
+
+    Returns:
+        `out`.
+
+    Raises:
+        InputError: The model is damaged, or `out` exists.
+    """
+    model, out = Path(model), Path(out)
     if out.exists() or out.is_symlink():
         raise InputError(f"{out} exists. Choose another name.")
     with folder.open_model(model) as stored, staged(out) as draft:

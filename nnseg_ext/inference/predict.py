@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from nnseg_ext.data import results
-from nnseg_ext.data.discovery import Scan, earlier_names, find_scans
+from nnseg_ext.data.discovery import earlier_names, find_scans
 from nnseg_ext.data.grid import Grid, axis_directions
-from nnseg_ext.data.inventory import skip_dicom_files
+from nnseg_ext.data.inventory import skip_beside_slices
 from nnseg_ext.data.outputs import output_folder
 from nnseg_ext.data.straightening import Straightening
 from nnseg_ext.data.volumes import Volume, in_hounsfield_units, is_dicom, read_grid, read_scan
@@ -28,9 +28,9 @@ log = logging.getLogger(__name__)
 
 
 def predict(
-    model: Path,
-    scans: Path,
-    output: Path,
+    model: str | Path,
+    scans: str | Path,
+    output: str | Path,
     organs: Sequence[str] | None = None,
     tta: bool = True,
     exact: bool = False,
@@ -44,10 +44,30 @@ def predict(
 ) -> list[Path]:
     """Write one result for a scan, or for each in a folder, and `volumes.csv`.
 
-    Scans that the same call has finished before are skipped. A bad scan does not stop the others: the
-    error comes after they are written. `quiet` leaves out the line for each scan. `orientation` is that of
-    scans whose header gives none, and `trained_orientation` that of a plain nnU-Net model's training scans.
+    Scans that the same call has finished before are skipped. A bad scan does not stop the others.
+
+    Args:
+        model: A model folder, ours or nnU-Net's, or an exported file.
+        scans: A scan, or a folder of them.
+        output: The folder for the results.
+        organs: Only these structures. By default all.
+        tta: Average over the mirrorings that the model trained with.
+        exact: Compute in float32, and skip no tile.
+        device: `cuda`, `mps` or `cpu`. By default the best one present.
+        overwrite: Replace earlier results, unless they were edited.
+        file_format: `nifti`, `nrrd`, `seg.nrrd`, `dicom-seg` or `rtstruct`.
+        probabilities: Also write each structure's.
+        quiet: Log no line for each scan.
+        orientation: Where the stored axes point, such as `LPS`, in files whose header does not say.
+        trained_orientation: How a plain nnU-Net model's training scans were stored.
+
+    Returns:
+        Each scan's result file.
+
+    Raises:
+        InputError: The model or the output folder cannot be used or, after the others are written, a scan.
     """
+    model, scans, output = Path(model), Path(scans), Path(output)
     for stated in filter(None, (orientation, trained_orientation)):
         axis_directions(stated)
     loaded, identity = load_model(model, Options(choose_device(device), mirror=tta, exact=exact))
@@ -59,11 +79,11 @@ def predict(
         (path if path.is_dir() else path.parent).resolve() for path in inputs
     }:
         raise InputError(f"{output} is a file, or holds the scans themselves. Choose another output folder.")
-    if loaded.orient is not None:
-        trained_orientation = trained_orientation or _common_orientation(model, cases, orientation)
-        loaded.orient(trained_orientation)
-    elif trained_orientation:
-        raise InputError(f"{model} turns every scan to its own orientation. Leave out --trained-orientation.")
+    if loaded.orient and not trained_orientation:
+        stored = by_orientation((scan.channels[0] for scan in cases.values()), orientation)
+        trained_orientation = assumed_orientation(model, stored)
+    if trained_orientation:
+        orient(loaded, model, trained_orientation)
 
     recipe = [identity, tta, exact, orientation, trained_orientation]
     with output_folder(output, "predict", inputs, keeps_others=overwrite) as guarded:
@@ -113,45 +133,57 @@ def segment(
 def read_like_training(
     files: Sequence[Path], hounsfield: Sequence[bool], orientation: str | None = None
 ) -> Volume:
-    scan = read_scan(files, orientation)
+    return check_like_training(read_scan(files, orientation), hounsfield, files[0])
+
+
+def check_like_training(scan: Volume, hounsfield: Sequence[bool], source: object) -> Volume:
     if len(scan.voxels) != len(hounsfield):
         raise InputError(
-            f"{files[0]}: it has {len(scan.voxels)} channels, and the model takes {len(hounsfield)}. Give "
+            f"{source}: it has {len(scan.voxels)} channels, and the model takes {len(hounsfield)}. Give "
             "a folder with CASE_0000, CASE_0001 and so on for every case."
         )
     if any(needed and not found for needed, found in zip(hounsfield, in_hounsfield_units(scan), strict=True)):
         raise InputError(
-            f"{files[0]}: its values run from {scan.voxels.min():g} to {scan.voxels.max():g}, but the model "
+            f"{source}: its values run from {scan.voxels.min():g} to {scan.voxels.max():g}, but the model "
             "was trained on Hounsfield units. Export it without rescaling or offset."
         )
     return scan
 
 
-def _common_orientation(model: Path, cases: Mapping[str, Scan], stated: str | None) -> str:
-    """For a model that knows its scans only in the order that they were stored in, and does not say which."""
-    found = defaultdict(list)
-    for scan in cases.values():
+def orient(loaded: Predictor, model: Path, trained_orientation: str) -> None:
+    if loaded.orient is None:
+        raise InputError(f"{model} turns every scan to its own orientation. Leave out --trained-orientation.")
+    loaded.orient(trained_orientation)
+
+
+def by_orientation(scans: Iterable[Path], stated: str | None) -> dict[str, list[object]]:
+    found = defaultdict[str, list[object]](list)
+    for scan in scans:
         with suppress(InputError):  # Reading it will say why.
-            found[read_grid(scan.channels[0], stated).orientation].append(scan.channels[0])
+            found[read_grid(scan, stated).orientation].append(scan)
+    return found
+
+
+def assumed_orientation(model: Path, scans: Mapping[str, Sequence[object]]) -> str:
+    """The one that all `scans` share, for a model that does not record how its training scans were stored."""
     cure = "Say how its training scans were stored, as in --trained-orientation LPS."
-    if len(found) > 1:
-        listed = "; ".join(f"{len(files)} as {axes}, such as {files[0]}" for axes, files in found.items())
+    if len(scans) > 1:
+        listed = "; ".join(f"{len(own)} as {axes}, such as {own[0]}" for axes, own in scans.items())
         raise InputError(
             f"{model} is right for one orientation only, and these scans are stored in several: {listed}. "
             f"{cure}"
         )
-    assumed = next(iter(found), "RAS")
-    if found:
+    for axes in scans:
         log.warning(
-            f"{model} does not record its orientation, so it is assumed to be {assumed}, as these scans' is. "
-            f"If not: {cure}"
+            f"{model} does not record its orientation, so it is assumed to be {axes}, as these scans' is. "
+            f"{cure}"
         )
-    return assumed
+    return next(iter(scans), "RAS")
 
 
 def _note_input(scan: Path, grid: Grid, file_format: results.Format, problems: Problems) -> None:
     if is_dicom(scan):
-        skip_dicom_files(scan, problems)
+        skip_beside_slices(scan, problems)
     if grid.slice_positions is not None and results.ENDINGS[file_format] != ".dcm":
         log.warning(
             f"{scan}: its slices are unevenly spaced. The result has the same slices, but only dicom-seg and "

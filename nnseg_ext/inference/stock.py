@@ -62,7 +62,7 @@ class StockModel:
         if configuration["architecture"]["network_class_name"] == _OLD_RESENC:
             configuration["architecture"]["network_class_name"] = NETWORKS["resenc"]
 
-        self.regions = _regions(description)
+        self.regions, self.intensities = _regions(description), intensities
         self.names = (
             Names.parse(self.regions, "dataset.json", overlap=True)
             if self.regions

@@ -1,12 +1,14 @@
 """ImageNet weights for the Swin U-Net and TransUNet."""
 
+import os
 import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import timm
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from timm.layers import resample_abs_pos_embed, resize_rel_pos_bias_table
 from timm.models.swin_transformer import SwinTransformerBlock
 from torch import nn
@@ -53,7 +55,12 @@ def load_imagenet(network: SwinUNet | TransUNet, source: str) -> None:
 
 def _download(model: str) -> Path:
     try:
-        return Path(hf_hub_download(f"timm/{model}", "model.safetensors"))
+        # The download must report nothing about this machine. The hub read its variable when it was imported.
+        with (
+            patch.dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1"),
+            patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", True),
+        ):
+            return Path(hf_hub_download(f"timm/{model}", "model.safetensors"))
     except Exception as error:  # The hub's error types depend on which HTTP library it uses.
         raise InputError(
             f"The ImageNet weights could not be downloaded ({type(error).__name__}). Fetch "

@@ -31,10 +31,15 @@ class SampleNorm(nn.Module):
 
 
 def for_training(network: nn.Module, device: torch.device) -> nn.Module:
+    if device.type == "cpu":
+        reuse_freed_memory()
+    return _laid_out(network, device)
+
+
+def _laid_out(network: nn.Module, device: torch.device) -> nn.Module:
     """A processor's convolutions want channels last, and would else reorder every layer's features."""
     if device.type != "cpu":
         return network.to(device)
-    _reuse_freed_memory()
     # nnU-Net's networks hold each layer under two names, and both get the replacement.
     for parent in list(network.modules()):
         for name, layer in parent.named_children():
@@ -48,19 +53,21 @@ def for_training(network: nn.Module, device: torch.device) -> nn.Module:
 
 def for_prediction(network: nn.Module, device: torch.device, exact: bool) -> nn.Module:
     if exact:
-        _reuse_freed_memory()
         return network.to(device).eval()
     if dtype := devices.low_precision(device):
         # Once, where mixed precision would do it for every tile.
         for layer in network.modules():
             if type(layer) in _PRODUCTS:
                 layer.to(dtype)
-    return for_training(network, device).eval()
+    return _laid_out(network, device).eval()
 
 
 @cache
-def _reuse_freed_memory() -> None:
-    """glibc gives each large block back to the system, and getting it again takes half a network's time."""
+def reuse_freed_memory() -> None:
+    """glibc gives each large block back to the system, and getting it again takes half a network's time.
+
+    This lasts as long as the process, so only training and the commands ask for it.
+    """
     if platform.libc_ver()[0] == "glibc":
         library = ctypes.CDLL(None)
         library.mallopt(_M_MMAP_MAX, 0)

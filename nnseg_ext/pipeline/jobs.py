@@ -18,6 +18,7 @@ import torch
 
 from nnseg_ext.errors import InputError
 from nnseg_ext.networks.devices import choose_device
+from nnseg_ext.networks.speed import reuse_freed_memory
 from nnseg_ext.progress import console
 
 log = logging.getLogger(__name__)
@@ -96,8 +97,9 @@ class Engine:
 
 
 def log_plainly(level: int) -> None:
-    """For a process that shares its terminal with others, or has none."""
+    """Set up a process of our own, which shares its terminal with others or has none."""
     console.quiet = True
+    reuse_freed_memory()
     package = logging.getLogger("nnseg_ext")
     package.setLevel(level)
     package.addHandler(logging.StreamHandler())

@@ -33,15 +33,29 @@ log = logging.getLogger(__name__)
 
 def train(
     dataset: int | str,
-    out: Path,
+    out: str | Path,
     folds: Sequence[FoldName] = (0,),
     engine: Engine | None = None,
     workspace: Workspace | None = None,
+    origin: str | None = None,
 ) -> Selection:
     """Train what is unfinished or out of date, keep what wins on validation, and write the model to `out`.
 
-    The model of several folds is their ensemble.
+    Args:
+        dataset: A planned data set's id or folder name.
+        out: The model folder.
+        folds: Fold numbers, or `all`. The model of several is their ensemble.
+        engine: The device, the number of workers and the Slurm options.
+        workspace: nnU-Net's three folders. By default those of the `nnUNet_*` variables.
+        origin: A model in `out` may be followed if it has this one. By default it stands for plans and folds.
+
+    Returns:
+        What the model holds, and its validation scores.
+
+    Raises:
+        InputError: There are no plans, `out` holds something else, or training cannot go on.
     """
+    out = Path(out)
     workspace, engine = workspace or Workspace.from_environment(), engine or Engine()
     plans = Plans.read(workspace.preprocessed / workspace.dataset_name(dataset))
     contexts = [Fold(workspace, plans, name) for name in dict.fromkeys(folds)]
@@ -49,7 +63,8 @@ def train(
         raise InputError(
             "Several folds need validation patients in each, or they would be the same. Give one."
         )
-    check_destination(out, _origin(contexts))
+    origin = origin or origin_of(contexts)
+    check_destination(out, origin)
     contexts[0].refresh()
 
     jobs: list[Job] = []
@@ -62,7 +77,7 @@ def train(
     jobs.append(
         Job(
             "model",
-            partial(_write_model_and_report, contexts, out.absolute()),
+            partial(_write_model_and_report, contexts, out.absolute(), origin),
             tuple(job.name for job in jobs),
         )
     )
@@ -113,9 +128,9 @@ def write_model(folds: Sequence[Fold], out: Path, device: torch.device, origin: 
     return selection
 
 
-def _write_model_and_report(folds: Sequence[Fold], out: Path, device: torch.device) -> Selection:
+def _write_model_and_report(folds: Sequence[Fold], out: Path, origin: str, device: torch.device) -> Selection:
     started, options = time.monotonic(), Options(device)
-    selection = write_model(folds, out, device, _origin(folds))
+    selection = write_model(folds, out, device, origin)
     report = report_file(out)
     with Output(report.parent, "train", receipts=_receipts(folds[0])).writing(report.name) as draft:
         write_training_report(draft, folds, selection, Trial(folds[0], options).atlas, options)
@@ -128,7 +143,7 @@ def _receipts(fold: Fold) -> Path:
     return fold.workspace.results / fold.dataset_name / RECEIPTS
 
 
-def _origin(folds: Sequence[Fold]) -> str:
+def origin_of(folds: Sequence[Fold]) -> str:
     """The same for a training that goes on, or that follows a corrected label."""
     return digest([folds[0].plans.content, [fold.name for fold in folds]])
 

@@ -3,11 +3,14 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from nnseg_ext.data.files import digest, remembered
 from nnseg_ext.errors import enough_memory
 from nnseg_ext.networks.build import build_network
 from nnseg_ext.networks.devices import low_precision, mixed_precision
@@ -102,6 +105,30 @@ class LocalHardware:
         ):
             seconds = _seconds(step)
         return Speed(seconds * STEP_OVERHEAD, seconds / (3 * shape[0]))
+
+
+@dataclass
+class RememberedHardware:
+    """Timings vary. With the first of each kept, equal stages get equal plans, now and later."""
+
+    timed: Hardware
+    folder: Path
+    anywhere: bool = False
+    """Whether the first device's timings also serve on another, which otherwise is timed anew."""
+
+    def __post_init__(self) -> None:
+        timed = self.timed
+        self.folder = self.folder if self.anywhere else self.folder / digest(timed.name)
+        self.name, self.is_gpu, self.memory_gb = remembered(
+            self.folder / "device", None, lambda: (timed.name, timed.is_gpu, timed.memory_gb)
+        )
+
+    def speed(self, configuration: dict[str, Any], channels: int, classes: int, stock: bool = False) -> Speed:
+        sizes = [configuration[key] for key in ("architecture", "patch_size", "batch_size")]
+        key = digest([sizes, channels, classes, stock])
+        return remembered(
+            self.folder / key, key, partial(self.timed.speed, configuration, channels, classes, stock)
+        )
 
 
 def _seconds(work: Callable[[], torch.Tensor]) -> float:

@@ -1,22 +1,26 @@
 """`nnseg plan`: fingerprint, plans and preprocessing."""
 
+import json
 import logging
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from nnseg_ext.data.dataset import Dataset
-from nnseg_ext.data.files import RECORDS, read_json, write_json
+from nnseg_ext.data.files import RECORDS, read_json, remembered, write_json
 from nnseg_ext.data.locks import LOCK, locked
+from nnseg_ext.data.outputs import Output
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError
 from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.planning.fingerprint import Fingerprint, take_fingerprint
-from nnseg_ext.planning.hardware import Hardware, LocalHardware
+from nnseg_ext.planning.hardware import Hardware, LocalHardware, RememberedHardware
 from nnseg_ext.planning.planner import Planner
 from nnseg_ext.planning.plans import PLANS_NAME, Plans
 from nnseg_ext.planning.refresh import preprocess, remove_other_cases
 from nnseg_ext.planning.settings import Settings, load_settings
 from nnseg_ext.planning.splits import SPLITS_FILE, Cohort, write_splits
+from nnseg_ext.planning.start import STARTS, Start, write_starts
 from nnseg_ext.progress import print_table
 
 log = logging.getLogger(__name__)
@@ -33,16 +37,35 @@ def plan(
     workspace: Workspace | None = None,
     hardware: Hardware | None = None,
     spent: float = 0,
+    start: Start | None = None,
+    trained: Collection[str] | None = None,
 ) -> Plans:
     """Plan and preprocess a raw data set.
 
-    `budget` is in seconds, for this and the training together, and `spent` is what has gone of it already.
+    Args:
+        dataset: Its id or folder name.
+        settings: From `load_settings`. By default the planner decides everything.
+        budget: Seconds for this and the training together.
+        device: The one that will train: `cuda`, `mps` or `cpu`. By default the best one present.
+        workspace: nnU-Net's three folders. By default those of the `nnUNet_*` variables.
+        hardware: Gives the networks' speeds, in place of timing them.
+        spent: Seconds of the budget that have gone already.
+        start: Trained networks to go on from.
+        trained: If those are an earlier round's, the cases that they trained on.
+
+    Returns:
+        The plans, which are also in `nnsegPlans.json`.
+
+    Raises:
+        InputError: A file of the data set or a setting cannot be used.
     """
     started = time.monotonic()
     settings, workspace = settings or load_settings(), workspace or Workspace.from_environment()
-    hardware = hardware or LocalHardware(choose_device(device))
     raw = Dataset(workspace.raw / workspace.dataset_name(dataset))
     folder = workspace.preprocessed / raw.folder.name
+
+    records = folder / RECORDS / "timings"
+    hardware = hardware or RememberedHardware(LocalHardware(choose_device(device)), records)
 
     with locked(folder):
         # A stage that is training reads the files which this would replace.
@@ -51,13 +74,36 @@ def plan(
                 pass
         fingerprint = describe(raw, folder)
         spent += (time.monotonic() - started) * (1 + PREPROCESSING_PER_FINGERPRINT) + TRIAL_SECONDS
-        planner = Planner(raw, fingerprint, settings, hardware, budget, spent)
+        # The first timing stays, or planning again would move every stage by a few steps and so outdate it.
+        spent = remembered(records / "reading", [hardware.name, raw.signature()], lambda: spent)
+        splits = None
+        if trained is not None:
+            earlier = read_json(folder / SPLITS_FILE) if (folder / SPLITS_FILE).exists() else []
+            splits = Cohort.of(fingerprint).grow_splits(earlier, trained, settings.folds)
+        planner = Planner(
+            raw,
+            fingerprint,
+            settings,
+            hardware,
+            budget,
+            spent,
+            start=start,
+            can_validate=not splits or bool(splits[0]["val"]),
+        )
         with workspace.activated():
             plans = planner.plan()
         print_table(f"Plans for {raw.folder.name}", ("", "Decision", "Why"), plans.pipeline.decision_rows())
+        if start:
+            write_starts(start, plans, raw.names, folder)
+        if splits:
+            write_json(folder / SPLITS_FILE, splits)
         file = write_plans(raw, planner.cohort, plans, folder, settings.folds)
+        used = {plans.recipe(name).start for name in plans.content["configurations"]}
+        for weights in (folder / STARTS).glob("*"):
+            if weights.stem not in used:
+                weights.unlink()
     log.info(f"Plans are in {file}")
-    if any((workspace.results / raw.folder.name).glob(f"*__{PLANS_NAME}__*/fold_*/*.pth")):
+    if not start and any((workspace.results / raw.folder.name).glob(f"*__{PLANS_NAME}__*/fold_*/*.pth")):
         log.warning("Stages that were trained with earlier plans train again if their plans have changed.")
     return plans
 
@@ -78,13 +124,22 @@ def write_plans(raw: Dataset, cohort: Cohort, plans: Plans, folder: Path, folds:
     # Without the plans file nothing trains, so preprocessing that was cut short is never used.
     file = folder / f"{plans.name}.json"
     if file.exists() and read_json(file) != plans.content:
-        file.unlink()
+        withdraw_plans(file)
     remove_other_cases(cohort, plans, folder)
     preprocess(raw, cohort, plans, folder)
     write_splits(folder, cohort, splits)
     write_json(folder / "dataset.json", raw.description)
-    write_json(file, plans.content)
+    _guarded(folder).write_text(file.name, json.dumps(plans.content, indent=2) + "\n")
     return file
+
+
+def withdraw_plans(file: Path) -> None:
+    """nnU-Net's users edit plans by hand, and those are kept."""
+    _guarded(file.parent).withdraw(file.name)
+
+
+def _guarded(folder: Path) -> Output:
+    return Output(folder, "plan")
 
 
 def _splits(folder: Path, cohort: Cohort, folds: int) -> list[dict[str, list[str]]]:

@@ -35,6 +35,7 @@ from nnseg_ext.planning.settings import (
 )
 from nnseg_ext.planning.sizing import Sized, Sizer
 from nnseg_ext.planning.splits import Cohort
+from nnseg_ext.planning.start import Start
 from nnseg_ext.planning.structures import judge
 
 CPU_BUDGET = 3600
@@ -56,16 +57,21 @@ class Planner:
     """Seconds of the budget that go on reading and preprocessing."""
     training_only: bool = False
     """The budget is for training and pseudo-labels alone, as a comparison of methods needs."""
+    start: Start | None = None
+    """Trained networks to go on from."""
+    can_validate: bool = True
+    """False if the networks to go on from have trained on every labelled patient."""
     decisions: list[Decision] = field(default_factory=list)
 
     def plan(self) -> Plans:
         settings = self.settings
         method = self._decide_method()
+        self._explain_start()
         validates = self._decide_validation()
         compact, experts = self._decide_structures()
         budget = self.budget or (math.inf if self.hardware.is_gpu else CPU_BUDGET)
 
-        stages: dict[str, StageSettings] = {TEACHER: settings.teacher} if method == "teacher_student" else {}
+        stages: dict[str, StageSettings] = {TEACHER: settings.teacher} if self._decide_teacher() else {}
         stages |= {ISOTROPIC: settings.student}
         stages |= {REFINER: settings.refiner} if settings.refine else {}
         stages |= {LOCATOR: settings.locator, "experts": settings.expert} if experts else {}
@@ -75,7 +81,9 @@ class Planner:
         unlabelled = self._decide_unlabelled(sized.get(TEACHER), budget) if method in SEMI_SUPERVISED else []
         overhead = self._overhead(sized, unlabelled, len(experts), validates)
         training = max(budget - overhead, budget * MIN_TRAINING_SHARE)
-        scheduler = Scheduler(self.dataset, self.fingerprint, settings, self.hardware, method, self._decide)
+        scheduler = Scheduler(
+            self.dataset, self.fingerprint, settings, self.hardware, method, self._decide, self.start
+        )
         recipes = {
             name: scheduler.network(name, size, shares[name] * training, unlabelled)
             for name, size in sized.items()
@@ -114,7 +122,7 @@ class Planner:
             decisions=self.decisions,
         )
         return self._assemble(
-            {name: configurations[name] | {"nnseg": recipe.model_dump()} for name, recipe in recipes.items()},
+            {name: configurations[name] | {"nnseg": recipe.stored()} for name, recipe in recipes.items()},
             pipeline,
         )
 
@@ -152,16 +160,56 @@ class Planner:
         )
         return method
 
+    def _decide_teacher(self) -> bool:
+        """Whether one is trained. Imported pseudo-labels take its place as far as they go."""
+        dataset, cases = self.dataset, [*self.cohort.partial, *self.cohort.unlabelled]
+        taught = self.method == "teacher_student"
+        if not any(map(dataset.imported, dataset.cases)):
+            return taught
+        if not taught or not (count := sum(bool(dataset.imported(case)) for case in cases)):
+            raise InputError(
+                "The imported pseudo-labels would have no effect: they fill in scans that are not fully "
+                "labelled, for the method teacher_student. Leave out --pseudo-labels."
+            )
+        needed = any(map(dataset.needs_teacher, cases))
+        reason = (
+            "a teacher adds the scans and structures that they lack"
+            if needed
+            else "they cover all, so no teacher is trained"
+        )
+        self._decide("pseudo-labels", f"imported for {count} of {len(cases)} scans", reason)
+        return needed
+
+    def _explain_start(self) -> None:
+        if (start := self.start) is None:
+            return
+        found = np.all([facts.hounsfield for facts in self.fingerprint.cases], axis=0).tolist()
+        if len(found) != len(start.hounsfield) or any(np.greater(start.hounsfield, found)):
+            raise InputError(
+                f"These scans have other channels or units than {start.title}. Start anew, with --fresh and "
+                "no --start-from."
+            )
+        rows = start.rows(self.dataset.names)
+        new = [name for name, label in self.dataset.names.classes.items() if label not in rows]
+        reason = f"new to it: {', '.join(new)}" if new else "it knows every structure"
+        self._decide("start", f"the weights, sizes and normalisation of {start.title}", reason)
+
     def _decide_validation(self) -> bool:
         patients, needed = len(self.cohort.patients), self.settings.min_validation_patients
         if patients < needed:
             reason = f"{patients} labelled patients are too few to spare one (that takes {needed})"
             self._decide("validation", "none: all cases train, and every planned stage is kept", reason)
+        elif not self.can_validate:
+            self._decide(
+                "validation",
+                "none: all cases train, and every planned stage is kept",
+                "earlier rounds trained on every patient",
+            )
         else:
             self._decide(
                 "validation", "held-out patients choose what is kept", f"{patients} labelled patients"
             )
-        return patients >= needed
+        return patients >= needed and self.can_validate
 
     def _decide_structures(self) -> tuple[list[str], list[str]]:
         """The structures that are one piece in a stable place, and those of them that get an expert."""
@@ -200,6 +248,7 @@ class Planner:
             self.hardware,
             channels=len(self.dataset.description["channel_names"]),
             classes=self.dataset.names.ignore,
+            start=self.start,
         )
         sized = {TEACHER: sizer.teacher(seconds[TEACHER])} if TEACHER in seconds else {}
         sized[ISOTROPIC] = sizer.student(seconds[ISOTROPIC])
@@ -292,9 +341,9 @@ class Planner:
             "configurations": configurations,
             "experiment_planner_used": "ExperimentPlanner",
             "label_manager": "LabelManager",
-            "foreground_intensity_properties_per_channel": stock[
-                "foreground_intensity_properties_per_channel"
-            ],
+            "foreground_intensity_properties_per_channel": self.start.intensities
+            if self.start
+            else stock["foreground_intensity_properties_per_channel"],
             "nnseg": pipeline.model_dump(),
         }
         # Through JSON, so that these plans equal the ones read back from the file.

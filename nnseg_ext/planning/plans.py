@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from nnseg_ext.data.files import read_json, require_version
 from nnseg_ext.errors import InputError
 from nnseg_ext.planning.settings import ExpertStart, MethodName, Optimizer, Strict, Training
@@ -28,7 +30,13 @@ class Recipe(Training):
     deep_supervision: bool
     weights: str = "random"
     """Or `imagenet`, or a file with ImageNet's."""
+    start: str | None = Field(None, exclude=True)
+    """The name of the trained weights that it goes on from, in place of `weights`."""
     expected_seconds: float
+
+    def stored(self) -> dict[str, Any]:
+        """As the plans hold it. Without a start, that is as in every plans file of this version."""
+        return self.model_dump() | ({"start": self.start} if self.start else {})
 
     @property
     def steps(self) -> int:

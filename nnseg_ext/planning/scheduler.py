@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from nnseg_ext.data.dataset import Dataset
+from nnseg_ext.data.files import digest
+from nnseg_ext.networks.build import NETWORKS
 from nnseg_ext.planning.configurations import SIZES, Configuration
 from nnseg_ext.planning.effects import WITH_IMAGENET
 from nnseg_ext.planning.experts import NARROW_VOXELS, TRUE_LABEL_STEPS, Group, group_experts, zoomed
@@ -33,6 +35,7 @@ from nnseg_ext.planning.settings import (
     format_duration,
 )
 from nnseg_ext.planning.sizing import Sized
+from nnseg_ext.planning.start import Start
 from nnseg_ext.planning.structures import mirrored_pairs
 
 # The methods that learn from unlabelled scans, and their step in plain steps.
@@ -60,6 +63,7 @@ class Scheduler:
     method: MethodName
     decide: Callable[[str, str, str], None]
     """Records a topic, the choice and its reason."""
+    start: Start | None = None
 
     @cached_property
     def sided(self) -> list[str]:
@@ -91,11 +95,17 @@ class Scheduler:
                 len(self.fingerprint.cases[0].hounsfield),
             )
             step_seconds = self.hardware.speed(configuration, channels, self.dataset.names.ignore, True).step
-        network, weights = "unet", "random"
+        network, weights, goes_on = "unet", "random", self.start is not None and name in self.start.networks
         if isinstance(given, TeacherSettings | StudentSettings):
             network = given.network
+            if goes_on and len(patch) == (2 if name == TEACHER else 3):
+                network = next(
+                    key
+                    for key, path in NETWORKS.items()
+                    if path == configuration["architecture"]["network_class_name"]
+                )
             weights = given.weights if network in WITH_IMAGENET else weights
-        if weights not in ("random", "imagenet"):
+        if weights not in ("random", "imagenet") and not goes_on:
             from nnseg_ext.networks.imagenet import check_weights  # Loads timm, which is slow.
 
             check_weights(network, Path(weights))
@@ -112,7 +122,9 @@ class Scheduler:
             deep_supervision=given.deep_supervision
             and "strides" in configuration["architecture"]["arch_kwargs"],
             start="imagenet" if weights != "random" else "transformer" if network in SIZES else "random",
-        ).model_copy(update={"weights": weights})
+        ).model_copy(
+            update={"weights": "random", "start": self._start_name(name)} if goes_on else {"weights": weights}
+        )
         if self.method == "classical":
             self.decide(
                 "atlases", f"{configuration['spacing'][0]:g} mm", "the spacing that a network would get"
@@ -121,7 +133,7 @@ class Scheduler:
         if name == ISOTROPIC and network in ("unet", "resenc") and self.method != "nnunet":
             recipe = self._bend_more(recipe, size)
         role = {TEACHER: "teacher", ISOTROPIC: "generalist", LOCATOR: "locator"}[name]
-        origin = "" if weights == "random" else " from ImageNet"
+        origin = " from trained weights" if goes_on else "" if weights == "random" else " from ImageNet"
         choice = (
             f"{network}{origin}, {configuration['spacing'][0]:g} mm, "
             f"patch {' x '.join(map(str, patch))}, width {size.width}, batch {configuration['batch_size']}; "
@@ -130,6 +142,10 @@ class Scheduler:
         reason = f"{step_seconds:.2f} s a step, so {format_duration(recipe.expected_seconds)}"
         self.decide(f"{role} ({name})", choice, reason + _limit(recipe, given))
         return recipe
+
+    def _start_name(self, stage: str) -> str:
+        assert self.start is not None
+        return digest([self.start.identity, stage, list(self.dataset.names.structures), self.settings.seed])
 
     def _bend_more(self, recipe: Recipe, size: Sized) -> Recipe:
         configuration, labelled = size.configuration, self.fingerprint.labelled
@@ -145,6 +161,7 @@ class Scheduler:
     def trust_less(self, student: Recipe, teacher: Recipe) -> Recipe:
         if (
             teacher.steps >= WEAK_TEACHER_STEPS
+            or teacher.start
             or self.settings.student.model_fields_set & WARY_STUDENT.keys()
         ):
             return student
@@ -185,6 +202,16 @@ class Scheduler:
     ) -> Iterator[tuple[str, Configuration, Recipe]]:
         given, spacing = self.settings.expert, size.configuration["spacing"][0]
         labels = {organ: self.dataset.names.classes[organ] for organ in organs}
+        trained = {
+            organ: found.configuration
+            for organ, label in labels.items()
+            if self.start and (found := self.start.expert(label, self.dataset.names))
+        }
+        if trained and not given.zoom:
+            # A shorter round would else give up the finer grid that the experts know.
+            given = given.model_copy(
+                update={"zoom": round(spacing / min(own["spacing"][0] for own in trained.values()), 1)}
+            )
         for group in group_experts(labels, self.fingerprint, spacing, given, seconds / size.speed.step):
             own, recipes = zoomed(size.configuration, group.zoom), []
             own_size = Sized(size.configuration | own, size.speed)
@@ -192,6 +219,14 @@ class Scheduler:
                 expert = Expert(organ=organ, label=labels[organ], start=given.start)
                 recipes.append(self._expert_recipe(expert, own_size, group.share * seconds, parent))
                 configuration = {"inherits_from": ISOTROPIC, "expert": expert.model_dump(), **own}
+                before = trained.get(organ)
+                if before and (before["spacing"], before["expert"]["start"]) == (
+                    own_size.configuration["spacing"],
+                    given.start,
+                ):
+                    recipes[-1] = recipes[-1].model_copy(
+                        update={"start": self._start_name(f"expert {organ}")}
+                    )
                 yield f"expert_{self.dataset.names.slugs[organ]}", configuration, recipes[-1]
             self._explain_experts(group, own_size, recipes)
 
@@ -215,6 +250,7 @@ class Scheduler:
             "new_head": "the generalist with a random head",
             "random": "random weights",
         }[self.settings.expert.start]
+        start = "their trained weights" if all(recipe.start for recipe in recipes) else start
         choice = f"{', '.join(group.organs)}: {size.configuration['spacing'][0]:g} mm, from {start}"
         choice += "" if longest.pseudo_weight else ", on true labels alone"
         reason = f"under {NARROW_VOXELS} of the generalist's voxels wide; " if group.zoom > 1 else ""

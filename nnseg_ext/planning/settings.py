@@ -141,7 +141,18 @@ class Settings(Strict):
 
 
 def load_settings(preset: str | None = None, overrides: Sequence[str] = ()) -> Settings:
-    """The defaults, then a preset (a name or a TOML file), then `KEY=VALUE` overrides."""
+    """The defaults, then a preset, then overrides.
+
+    Args:
+        preset: A shipped one's name, or a TOML file.
+        overrides: Each as `KEY=VALUE`.
+
+    Returns:
+        Settings for `run` or `plan`.
+
+    Raises:
+        InputError: A setting is unknown, out of range, or would have no effect.
+    """
     content: dict[str, Any] = {}
     layers = [_read_preset("default"), _read_preset(preset or "default"), *map(_parse_override, overrides)]
     # A shipped preset may say more than the network or method that the user picks with it can use.

@@ -1,7 +1,7 @@
 """The largest network, patch and resolution that a stage's time can still train."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,7 +20,8 @@ from nnseg_ext.planning.effects import WITH_IMAGENET
 from nnseg_ext.planning.fingerprint import CaseFacts, Fingerprint
 from nnseg_ext.planning.hardware import Hardware, Speed
 from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, TEACHER
-from nnseg_ext.planning.settings import Settings, StudentSettings, TeacherSettings
+from nnseg_ext.planning.settings import NetworkSettings, Settings, StudentSettings, TeacherSettings
+from nnseg_ext.planning.start import Start
 
 # Base features, patch voxels, and the steps below which the rung before does better. The last is nnU-Net's.
 UNET_LADDER = (
@@ -44,6 +45,22 @@ MIN_PATCH_VIEW, MIN_LOCATOR_VIEW = 0.05, 0.25
 # A token spans four pixels, so enlarged slices give finer outlines.
 MAX_ENLARGEMENT = 2
 
+_KEPT_KEYS = ("architecture", "patch_size", "halo", "spacing", "normalization_schemes", "use_mask_for_norm")
+
+
+def _width(configuration: Configuration) -> int:
+    settings = configuration["architecture"]["arch_kwargs"]
+    return settings.get("width") or settings["features_per_stage"][0]
+
+
+# What each setting decides of a configuration.
+_SET_BY: dict[str, Callable[[Configuration], object]] = {
+    "network": lambda own: (own["architecture"]["network_class_name"], len(own["patch_size"])),
+    "spacing": lambda own: list(own["spacing"]),
+    "patch": lambda own: list(own["patch_size"]),
+    "width": _width,
+    "window": lambda own: own["architecture"]["arch_kwargs"].get("window"),
+}
 
 Rungs = Iterator[tuple[Configuration, int]]
 """Ever larger configurations, each with the steps that it needs to be worth choosing."""
@@ -56,8 +73,7 @@ class Sized:
 
     @property
     def width(self) -> int:
-        settings = self.configuration["architecture"]["arch_kwargs"]
-        return settings.get("width") or settings["features_per_stage"][0]
+        return _width(self.configuration)
 
     def tiles(self, extent: np.ndarray, slices: int, step: float) -> int:
         """How many patches cover a box of this size in mm. A 2D network sees `slices` of it."""
@@ -78,23 +94,50 @@ class Sizer:
     hardware: Hardware
     channels: int
     classes: int
+    start: Start | None = None
 
     def teacher(self, seconds: float) -> Sized:
         given = self.settings.teacher
-        return self._climb(self._slice_networks(TEACHER, given, given.spacing), seconds)
+        return self._size(TEACHER, given, self._slice_networks(TEACHER, given, given.spacing), seconds)
 
     def student(self, seconds: float) -> Sized:
         given = self.settings.student
         if given.network == "swin":
-            return self._climb(self._slice_networks(ISOTROPIC, given, self.settings.spacing), seconds)
-        return self._climb(self._students(), seconds)
+            return self._size(
+                ISOTROPIC, given, self._slice_networks(ISOTROPIC, given, self.settings.spacing), seconds
+            )
+        return self._size(ISOTROPIC, given, self._students(), seconds)
 
     def locator(self, seconds: float, student: Sized) -> Sized:
-        return self._climb(self._locators(2 * student.configuration["spacing"][0]), seconds)
+        return self._size(
+            LOCATOR, self.settings.locator, self._locators(2 * min(student.configuration["spacing"])), seconds
+        )
 
     @cached_property
     def _planner(self) -> ConfigurationPlanner:
         return ConfigurationPlanner(self.dataset_name, self.fingerprint, self.hardware.memory_gb)
+
+    def _size(self, name: str, given: NetworkSettings, rungs: Rungs, seconds: float) -> Sized:
+        """A network that goes on from trained weights keeps its kind, its grid and its normalisation."""
+        if self.start is None or name not in self.start.networks:
+            return self._climb(rungs, seconds)
+        (planned, _), trained = next(rungs), self.start.networks[name].configuration
+        kept = planned | {key: trained[key] for key in _KEPT_KEYS if key in trained}
+        spacing = self.settings.spacing if name == ISOTROPIC else getattr(given, "spacing", None)
+        fixed = given.model_fields_set | ({"spacing"} if spacing else set())
+        if differing := [key for key, of in _SET_BY.items() if key in fixed and of(planned) != of(kept)]:
+            raise InputError(
+                f"{name}: the setting {differing[0]} cannot take effect, as the network of "
+                f"{self.start.title} is kept. Leave it out, or start anew with --fresh and no --start-from."
+            )
+        if "halo" not in trained:
+            kept.pop("halo", None)
+        shape = np.maximum(np.round(self.fingerprint.extent[-len(kept["spacing"]) :] / kept["spacing"]), 1)
+        kept |= {
+            "median_image_size_in_voxels": shape.astype(int).tolist(),
+            "batch_size": given.batch or trained.get("batch_size", 2),
+        }
+        return Sized(kept, self.hardware.speed(kept, self.channels, self.classes))
 
     def _climb(self, rungs: Rungs, seconds: float) -> Sized:
         chosen: list[Sized] = []

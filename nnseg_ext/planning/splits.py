@@ -1,5 +1,7 @@
 """Which patients train and which validate."""
 
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +66,34 @@ class Cohort:
                 for role in split
             }
             for split in generate_crossval_split(self.patients, SPLIT_SEED, min(folds, len(self.patients)))
+        ]
+
+    def grow_splits(
+        self, earlier: list[dict[str, list[str]]], trained: Collection[str], folds: int
+    ) -> list[dict[str, list[str]]]:
+        """Patients keep their folds, and a new one joins the smallest. None that `trained` joins fold 0."""
+        seen = {self.labelled[case] for case in trained if case in self.labelled}
+        homes = {
+            self.labelled[case]: fold
+            for fold, split in enumerate(earlier)
+            for case in split["val"]
+            if case in self.labelled
+        }
+        homes = {patient: fold for patient, fold in homes.items() if fold or patient not in seen}
+        numbers = range(max(folds, len(earlier)))
+        for patient in sorted(self.patients, key=seen.__contains__, reverse=True):
+            if patient not in homes:
+                homes[patient] = min(numbers[patient in seen :], key=Counter(homes.values()).__getitem__)
+        return [
+            {
+                role: [
+                    case
+                    for case, patient in self.labelled.items()
+                    if (homes[patient] == fold) == (role == "val")
+                ]
+                for role in ("train", "val")
+            }
+            for fold in numbers
         ]
 
     def check(self, splits: list[dict[str, list[str]]], file: Path) -> None:

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
-from pathlib import Path
+from functools import cache
 from typing import Any
 
-from nnseg_ext.data.files import digest, remembered
+from nnseg_ext.data.files import digest
 from nnseg_ext.errors import InputError
 from nnseg_ext.planning.effects import NNUNETS_OWN
 from nnseg_ext.planning.fingerprint import Fingerprint
-from nnseg_ext.planning.hardware import Hardware, Speed
+from nnseg_ext.planning.hardware import Hardware, RememberedHardware
 from nnseg_ext.planning.plan import describe
 from nnseg_ext.planning.planner import Planner
 from nnseg_ext.planning.plans import ISOTROPIC, TEACHER, Plans
@@ -45,26 +44,6 @@ class Run:
 
 
 @dataclass
-class _RememberedHardware:
-    """Timings vary. With the first of each kept, equal stages get equal plans, now and when resuming."""
-
-    timed: Hardware
-    folder: Path
-
-    def __post_init__(self) -> None:
-        self.name, self.is_gpu, self.memory_gb = remembered(
-            self.folder / "device", None, lambda: (self.timed.name, self.timed.is_gpu, self.timed.memory_gb)
-        )
-
-    def speed(self, configuration: dict[str, Any], channels: int, classes: int, stock: bool = False) -> Speed:
-        sizes = [configuration[key] for key in ("architecture", "patch_size", "batch_size")]
-        key = digest([sizes, channels, classes, stock])
-        return remembered(
-            self.folder / key, key, partial(self.timed.speed, configuration, channels, classes, stock)
-        )
-
-
-@dataclass
 class RunPlanner:
     cohorts: Cohorts
     hardware: Hardware
@@ -73,7 +52,7 @@ class RunPlanner:
 
     def runs(self) -> Iterator[Run]:
         spec, workspace = self.cohorts.spec, self.cohorts.workspace
-        hardware = _RememberedHardware(self.hardware, self.cohorts.out / "work" / "speeds")
+        hardware = RememberedHardware(self.hardware, self.cohorts.out / "work" / "speeds", anywhere=True)
 
         def planner(part: Part, fingerprint: Fingerprint, settings: Settings) -> Planner:
             return Planner(part.dataset, fingerprint, settings, hardware, spec.seconds, training_only=True)

@@ -20,6 +20,7 @@ from nnseg_ext.planning.store import Store
 from nnseg_ext.training.pseudo_files import PSEUDO_LABELS, PseudoFiles
 
 PROVENANCE_VERSION = 2
+PLANS, SCANS_OR_LABELS = "its plans", "its scans or labels"
 TRAINERS = {
     "teacher_student": "nnUNetTrainerStudent",
     "supervised": "nnUNetTrainerGeneralist",
@@ -63,7 +64,9 @@ class Fold:
     def stages(self) -> dict[str, str]:
         """Each planned configuration and its trainer, in the order that they train."""
         pipeline = self.plans.pipeline
-        stages = {TEACHER: "nnUNetTrainerSwinTeacher"} if pipeline.taught else {}
+        stages = (
+            {TEACHER: "nnUNetTrainerSwinTeacher"} if TEACHER in self.plans.content["configurations"] else {}
+        )
         if pipeline.method in TRAINERS:
             stages[ISOTROPIC] = TRAINERS[pipeline.method]
         if REFINER in self.plans.content["configurations"]:
@@ -80,12 +83,18 @@ class Fold:
         return [
             name
             for name in self.stages
-            if TEACHER in self.needs(name) and not self.plans.leaves_out_pseudo_labels(name)
+            if self.is_taught(name) and not self.plans.leaves_out_pseudo_labels(name)
         ]
 
     @property
     def pseudo_files(self) -> PseudoFiles:
-        return PseudoFiles(self.folder(TEACHER) / PSEUDO_LABELS, self.dataset.ending)
+        imported = (
+            self.workspace.results / self.dataset_name / f"imported__{self.plans.name}" / f"fold_{self.name}"
+        )
+        return PseudoFiles(
+            (self.folder(TEACHER) if TEACHER in self.stages else imported) / PSEUDO_LABELS,
+            self.dataset.ending,
+        )
 
     def role(self, configuration: str) -> str:
         """What the user calls a stage."""
@@ -109,19 +118,23 @@ class Fold:
         run = f"{self.stages[configuration]}__{self.owner(configuration)}__{configuration}"
         return self.workspace.results / self.dataset_name / run / f"fold_{self.name}"
 
+    def is_taught(self, configuration: str, trainer: str | None = None) -> bool:
+        """Whether a stage reads pseudo-labels, the teacher's or imported ones."""
+        if configuration == ISOTROPIC and trainer not in (None, TRAINERS["teacher_student"]):
+            return False
+        return self.plans.pipeline.taught and configuration not in (TEACHER, REFINER)
+
     def needs(self, configuration: str, trainer: str | None = None) -> list[str]:
         """The stages whose results this one reads. `trainer` is for one that the plans did not choose."""
-        taught = [TEACHER] if self.plans.pipeline.taught else []
-        if configuration == ISOTROPIC:
-            return taught if trainer in (None, TRAINERS["teacher_student"]) else []
-        if configuration in (TEACHER, LOCATOR, REFINER):
-            return {TEACHER: [], LOCATOR: taught, REFINER: [ISOTROPIC]}[configuration]
+        taught = [TEACHER] if self.is_taught(configuration, trainer) and TEACHER in self.stages else []
+        if configuration in (TEACHER, ISOTROPIC, LOCATOR, REFINER):
+            return [ISOTROPIC] if configuration == REFINER else taught
         return [*taught, *[ISOTROPIC] * (self.plans.expert(configuration).start != "random"), LOCATOR]
 
     def settings_signature(self, configuration: str) -> str:
         """Of all in the plans that decides a stage's weights."""
         settings, recipe = dict(self.plans.configuration(configuration)), self.plans.recipe(configuration)
-        settings["nnseg"] = recipe.model_dump() | {
+        settings["nnseg"] = recipe.stored() | {
             "expected_seconds": 0,
             "weights": Path(recipe.weights).name,
         }
@@ -141,18 +154,18 @@ class Fold:
         split, needs = self.split, self.needs(configuration, trainer)
         cases = split.train + (split.validation if self.plans.recipe(configuration).patience else [])
         alone = (TRAINERS["supervised"], TRAINERS["nnunet"])
-        if TEACHER in needs or (
+        if (taught := self.is_taught(configuration, trainer)) or (
             configuration == ISOTROPIC and (trainer or self.stages[ISOTROPIC]) not in alone
         ):
             cases += split.unlabelled
         signatures = self.dataset.case_signatures if version > 1 else self.dataset.version_1_signatures
         sources = {
-            "its plans": self.settings_signature(configuration),
-            "its scans or labels": digest({case: signatures[case] for case in cases}),
+            PLANS: self.settings_signature(configuration),
+            SCANS_OR_LABELS: digest({case: signatures[case] for case in cases}),
         }
         if version > 1 and (weights := self.weights_signature(configuration)):
             sources["its starting weights"] = weights
-        if TEACHER in needs:
+        if taught:
             edits = self.pseudo_files.edits(split.pseudo_labelled)
             sources["its pseudo-labels"] = digest([edits, self.plans.pipeline.largest_component])
         return sources | {f"the {self.role(stage)}": self.run(stage) for stage in needs}
@@ -167,6 +180,12 @@ class Fold:
         then = provenance(file)
         sources = self.made_from(configuration, trainer, then.get("version", 1))
         return [what for what, now in sources.items() if then.get("made_from", {}).get(what) != now]
+
+    def own_checkpoint(self, configuration: str) -> Path | None:
+        """The final one, if these plans trained it, whatever has changed since."""
+        file = self.folder(configuration) / FINAL
+        planned = file.is_file() and provenance(file).get("made_from", {}).get(PLANS)
+        return file if planned == self.settings_signature(configuration) else None
 
     def is_trained(self, configuration: str) -> bool:
         file = self.folder(configuration) / FINAL

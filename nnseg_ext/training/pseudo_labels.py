@@ -1,4 +1,4 @@
-"""The teacher's labels for unlabelled scans, and for the unannotated slices of labelled ones."""
+"""Imported labels or the teacher's: for unlabelled scans, and for what is unannotated in labelled ones."""
 
 import logging
 import time
@@ -13,6 +13,7 @@ from nnseg_ext.data.components import keep_largest_pieces
 from nnseg_ext.data.files import digest, remembered
 from nnseg_ext.data.volumes import read_grid
 from nnseg_ext.errors import enough_memory
+from nnseg_ext.inference.labelling import Labelling
 from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.planning.plans import TEACHER
 from nnseg_ext.planning.store import Store, StoredCase
@@ -35,8 +36,10 @@ class PseudoLabels:
 
     def prepare(self, cases: Sequence[str], configurations: Sequence[str]) -> None:
         """Bring these cases up to date with the teacher, and onto the configurations' grids."""
-        self.fold.checkpoint(TEACHER)
-        teacher, stores = self.fold.run(TEACHER), [self.fold.store(name) for name in configurations]
+        teacher, stores = None, [self.fold.store(name) for name in configurations]
+        if TEACHER in self.fold.stages:
+            self.fold.checkpoint(TEACHER)
+            teacher = self.fold.run(TEACHER)
         for case in track(cases, "Pseudo-labels"):
             signature = self.fold.dataset.case_signatures[case]
             with enough_memory(self.fold.dataset.cases[case].images[0], "Free some, or crop the scan."):
@@ -70,7 +73,15 @@ class PseudoLabels:
             return
         dataset = self.fold.dataset
         scan = dataset.read_scan(dataset.cases[case])
-        labelling = self._teacher.label(scan, soft=True)
+        labelling = (
+            self._teacher.label(scan, soft=True)
+            if dataset.needs_teacher(case)
+            else Labelling.empty(scan.grid.shape)
+        )
+        if imported := dataset.imported(case):
+            given = dataset.names.read_labels(imported[0], scan.grid).voxels
+            labelling.classes[np.isin(labelling.classes, imported[1])] = 0
+            np.copyto(labelling.classes, given, where=given > 0)
         drawn = self._true_labels(case)
         # True slices join a structure's pieces, and tell which piece is real.
         classes = self._under(drawn, labelling.classes, case)
@@ -85,6 +96,7 @@ class PseudoLabels:
         doubt = {
             name: 1 - certainty[label] / max(voxels[label], 1)
             for name, label in dataset.names.classes.items()
+            if not imported or label not in imported[1]
         }
         values = dataset.user_names.decode(classes)
         self.files.write(

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from nnseg_ext.data.files import staged
 from nnseg_ext.inference.checkpoints import LATEST
+from nnseg_ext.planning.start import start_file
 from nnseg_ext.training.planned import PlannedTrainer
 
 
@@ -19,6 +21,10 @@ class StockTrainer(PlannedTrainer):
         torch.manual_seed(self.pipeline.seed)
         self.num_val_iterations_per_epoch = max(self.num_iterations_per_epoch // 50, 1)
         super().initialize()
+        if self.recipe.start:
+            network: Any = getattr(self.network, "module", self.network)
+            weights = load_file(start_file(self.context.preprocessed, self.recipe.start))
+            getattr(network, "_orig_mod", network).load_state_dict(weights)
 
     def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self) -> tuple[Any, ...]:
         """Where the plans spare sided structures a mirroring, it spares them wide turns too."""

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from safetensors.torch import load_file
 from torch import distributed, nn
 
 from nnseg_ext.data.files import staged, write_json
@@ -26,6 +27,7 @@ from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.networks.build import build_network, start_at_priors
 from nnseg_ext.networks.devices import mixed_precision
 from nnseg_ext.networks.speed import for_training
+from nnseg_ext.planning.start import start_file
 from nnseg_ext.planning.store import Store
 from nnseg_ext.progress import track
 from nnseg_ext.training import validation
@@ -68,7 +70,7 @@ class StageTrainer(PlannedTrainer):
     # What a stage may override.
 
     def start_weights(self, network: Any) -> None:
-        """Not called when a checkpoint or -pretrained_weights gave the weights."""
+        """Not called when a checkpoint, the plans' start or -pretrained_weights gave the weights."""
         start_at_priors(network, torch.tensor(self.pipeline.class_shares))
         if self.recipe.weights != "random":
             from nnseg_ext.networks.imagenet import load_imagenet  # Loads timm, which is slow.
@@ -184,7 +186,12 @@ class StageTrainer(PlannedTrainer):
         if not self.was_initialized:
             self.initialize()
             for network in self.networks:
-                self.start_weights(_bare(network))
+                if self.recipe.start:
+                    _bare(network).load_state_dict(
+                        load_file(start_file(self.context.preprocessed, self.recipe.start))
+                    )
+                else:
+                    self.start_weights(_bare(network))
         self._describe_run()
         first = self.current_epoch * self.recipe.steps_per_epoch + len(self.epoch.losses)
         saved = time.monotonic()

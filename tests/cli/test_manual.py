@@ -25,13 +25,18 @@ from nnseg_ext.planning import plan
 from nnseg_ext.planning.settings import load_settings
 from nnseg_ext.study import study
 
-PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("data", "models", "plans"))]
+PAGES = [
+    ROOT / "README.md",
+    *(ROOT / "docs" / f"{name}.md" for name in ("data", "models", "plans", "rounds")),
+]
 PAGES += sorted(set(ROOT.glob("docs/*.md")) - set(PAGES))
 
 
 def write_files_of_a_user(folder):
     cohort = write_cohort(folder, full=4, sparse=0, unlabelled=1, test=0, spacing=12)
     cohort.sources.unlabeled.rename(folder / "more_images")
+    (folder / "round2").mkdir()
+    (folder / "labels/phantom03.nii.gz").rename(folder / "round2/phantom03.nii.gz")
     scan, labels = make_phantom(9, spacing=12)
     write_volume(folder / "new_scans/case1.nii.gz", scan.voxels[0], scan.grid)
     for name in ("reference_labels", "theirs"):

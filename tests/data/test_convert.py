@@ -235,6 +235,30 @@ def test_the_unlabelled_folder_may_repeat_a_scan_but_not_just_its_name(tmp_path)
     assert list(converted(tmp_path, given).cases) == ["a"]
 
 
+@pytest.mark.parametrize("listed", [None, [2, 8, 11, 14]])
+def test_later_labels_add_their_slices_and_win_where_both_have_one(tmp_path, listed):
+    given = sources(
+        tmp_path,
+        {"a": on_slices(8, 14)},
+        sparse=True,
+        slices=listed and write_json(tmp_path / "s.json", {"a": listed}),
+    )
+    save(tmp_path / "later/a.nii.gz", later := on_slices(11, 14) * ball(SHAPE, (12, 12, 12), 6))
+    dataset = converted(tmp_path, replace(given, labels=[given.labels, tmp_path / "later"]))
+    assert annotated(dataset) == (listed or [8, 11, 14])
+    assert np.array_equal(stored(dataset.cases["a"].label) == 1, on_slices(8) + later)
+
+
+def test_a_later_file_says_nothing_about_the_structures_that_it_lacks(tmp_path):
+    spleen = ball(SHAPE, (3, 3, 12), 3).astype(np.uint8)
+    given = sources(tmp_path, {"a": ORGAN + 2 * spleen}, {"liver": 1, "spleen": 2}, sparse=False)
+    save(tmp_path / "later/a/spleen.nii.gz", moved := np.roll(spleen, 17, axis=0))
+    dataset = converted(tmp_path, replace(given, labels=[given.labels, tmp_path / "later"]))
+    assert np.array_equal(stored(dataset.cases["a"].label), ORGAN + 2 * moved) and not dataset.not_annotated(
+        "a"
+    )
+
+
 def test_a_taken_id_is_refused(tmp_path):
     given = sources(tmp_path, {"a": ORGAN.astype(np.uint8)})
     converted(tmp_path, given)

@@ -117,8 +117,10 @@ def unoriented(file, voxels):
     else:
         size, values = " ".join(map(str, voxels.shape)), voxels.astype("<i2").tobytes("F")
         starts = {
-            ".nrrd": f"NRRD0004\ntype: short\ndimension: 3\nsizes: {size}\nspacings: 2 2 3\nendian: little\nencoding: raw\n\n",
-            ".mha": f"NDims = 3\nDimSize = {size}\nElementSpacing = 2 2 3\nElementType = MET_SHORT\nElementDataFile = LOCAL\n",
+            ".nrrd": f"NRRD0004\ntype: short\ndimension: 3\nsizes: {size}\n"
+            "spacings: 2 2 3\nendian: little\nencoding: raw\n\n",
+            ".mha": f"NDims = 3\nDimSize = {size}\nElementSpacing = 2 2 3\n"
+            "ElementType = MET_SHORT\nElementDataFile = LOCAL\n",
         }
         file.write_bytes(starts[file.suffix].encode() + values)
     return file

@@ -59,7 +59,8 @@ def test_names_file_as_windows_saves_it(tmp_path, encoding):
     [
         (
             "snap.txt",
-            '# IDX -R- -G- -B- -A-- VIS MSH LABEL\r\n  0 0 0 0 0 0 0 "Clear Label"\r\n  2 9 0 0 0.5 1 1 "left kidney"\r\n 7 0 9 0 1 1 1 "liver"\r\n',
+            '# IDX -R- -G- -B- -A-- VIS MSH LABEL\r\n  0 0 0 0 0 0 0 "Clear Label"\r\n'
+            '  2 9 0 0 0.5 1 1 "left kidney"\r\n 7 0 9 0 1 1 1 "liver"\r\n',
         ),
         (
             "slicer.ctbl",
@@ -68,7 +69,8 @@ def test_names_file_as_windows_saves_it(tmp_path, encoding):
         (
             "slicer.csv",
             "LabelValue,Name,Color_R,Color_G,Color_B,Color_A,Category_CodeValue,Type_CodeMeaning,TypeModifier_CodeMeaning\n"
-            "0,Background,0,0,0,0,,,\n2,left kidney,9,0,0,255,123,Kidney,Left\n7,liver,0,9,0,255,123,Liver,\n",
+            "0,Background,0,0,0,0,,,\n"
+            "2,left kidney,9,0,0,255,123,Kidney,Left\n7,liver,0,9,0,255,123,Liver,\n",
         ),
         (
             "dseg.tsv",

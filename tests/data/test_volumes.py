@@ -50,7 +50,8 @@ def test_equal_voxels_give_equal_bytes_and_a_write_that_is_cut_off_fails(tmp_pat
     noise = volume(np.random.default_rng(0).integers(99, size=(edge,) * 3, dtype=np.uint8))
     for name in "ab":
         write_volume(tmp_path / f"{name}.nii.gz", noise.voxels, noise.grid)
-    assert (whole := (tmp_path / "a.nii.gz").read_bytes()) == (tmp_path / "b.nii.gz").read_bytes()
+    whole = (tmp_path / "a.nii.gz").read_bytes()
+    assert whole == (tmp_path / "b.nii.gz").read_bytes()
     for size in (len(whole) // 2, len(whole) - 3):
         with room_for(size), pytest.raises(OSError):
             write_volume(tmp_path / "c.nii.gz", noise.voxels, noise.grid)

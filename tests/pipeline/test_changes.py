@@ -8,7 +8,7 @@ from dataclasses import replace
 import nibabel as nib
 import numpy as np
 import pytest
-from support import ON_CPU, TINY, make_trainer, planned, save, stored, write_json
+from support import ON_CPU, TINY, ModelledHardware, make_trainer, planned, save, stored, write_json
 
 from nnseg_ext.data.dataset import Dataset
 from nnseg_ext.data.phantoms import write_cohort
@@ -16,6 +16,7 @@ from nnseg_ext.data.workspace import work_folder
 from nnseg_ext.errors import InputError
 from nnseg_ext.pipeline.run import run
 from nnseg_ext.pipeline.train import train
+from nnseg_ext.planning import plan as planning
 from nnseg_ext.planning.settings import load_settings
 
 AFTER_THE_TEACHER = {"3d_iso", "3d_locator", "expert_liver"}
@@ -117,12 +118,9 @@ def test_run_loses_no_correction_in_its_work_folder_and_never_asks_to_delete_it(
 
     with pytest.raises(InputError, match="which this run rewrites"):
         run(replace(cohort.sources, labels=label.parent), model, settings, device="cpu")
-    shutil.rmtree(model)
-    for checkpoint in list(work.rglob("*.pth")):
-        checkpoint.unlink()
-    with pytest.raises(InputError, match="other cases or options") as refusal:
-        run(cohort.sources, model, settings, budget=99, device="cpu")
-    assert "delete" not in str(refusal.value) and list(work.rglob("pseudo_labels/*.nii.gz"))
+    with pytest.raises(InputError) as refusal:
+        run(cohort.sources, model, load_settings(overrides=[*TINY, "student.width=6"]), device="cpu")
+    assert "delete" not in str(refusal.value) and list(work.rglob("checkpoint_final.pth"))
 
 
 def test_a_change_in_the_middle_of_an_uncompressed_scan_counts(tmp_path):
@@ -147,3 +145,15 @@ def test_another_weights_file_of_the_same_name_counts(copy, tmp_path):
         return replace(copy, plans=plans).made_from("2d")
 
     assert made_from("first", "one") == made_from("moved", "one") != made_from("other", "two")
+
+
+def test_planning_again_gives_the_same_plans_and_keeps_edited_ones(copy, monkeypatch):
+    speeds = iter(np.arange(1e5, 1e6, 1e4))
+    monkeypatch.setattr(planning, "LocalHardware", lambda _: ModelledHardware(next(speeds)))
+    settings = load_settings(overrides=[each for each in TINY if "epoch" not in each])
+    first = planning.plan(501, settings, 600, workspace=copy.workspace)
+    (file := copy.preprocessed / "nnsegPlans.json").write_text(
+        edited := json.dumps(first.content | {"mine": 1})
+    )
+    assert planning.plan(501, settings, 600, workspace=copy.workspace) == first
+    assert file.with_suffix(".json.outdated1").read_text() == edited

@@ -81,10 +81,8 @@ def test_run_works_with_one_labelled_case_resumes_and_protects_its_result(tmp_pa
         file.stat().st_mtime_ns == time for file, time in checkpoints.items()
     )
 
+    shutil.rmtree(work_folder(model))
     with pytest.raises(InputError, match="holds another model"):
-        run(cohort.sources, model, settings, budget=60, device="cpu")
-    shutil.rmtree(model)
-    with pytest.raises(InputError, match="training from other cases or options"):
         run(cohort.sources, model, settings, budget=60, device="cpu")
     with pytest.raises(InputError, match="holds another model or other files"):
         run(cohort.sources, cohort.sources.images, settings, device="cpu")

@@ -79,11 +79,20 @@ def _reader(file: Path) -> Any:
     return reader
 
 
+def grid_of(image: Any, subject: object) -> Grid:
+    """Of an ITK image, or of a reader that has read a header."""
+    check_shape(subject, image.GetSize())
+    if image.GetDimension() != 3:
+        raise InputError(
+            f"{subject}: it has {image.GetDimension()} dimensions. Save each 3D volume by itself."
+        )
+    axes = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
+    return Grid(LPS_TO_RAS @ nib.affines.from_matvec(axes, image.GetOrigin()), image.GetSize())
+
+
 def _grid(file: Path, reader: Any, orientation: str | None) -> Grid:
     check_shape(file, (*reader.GetSize(), reader.GetNumberOfComponents()))
-    if reader.GetDimension() != 3:
-        raise InputError(f"{file}: it has {reader.GetDimension()} dimensions. Save each 3D volume by itself.")
-    if not _ORIENTATION.search(_start(file)):
-        return Grid.stated(file, orientation, np.array(reader.GetSpacing()), reader.GetSize())
-    axes = np.reshape(reader.GetDirection(), (3, 3)) * reader.GetSpacing()
-    return Grid(LPS_TO_RAS @ nib.affines.from_matvec(axes, reader.GetOrigin()), reader.GetSize())
+    grid = grid_of(reader, file)
+    if _ORIENTATION.search(_start(file)):
+        return grid
+    return Grid.stated(file, orientation, np.array(reader.GetSpacing()), reader.GetSize())

@@ -37,13 +37,13 @@ def data_file(file: Path) -> Path:
 
 
 def read_grid(file: Path, orientation: str | None) -> Grid:
-    return _grid(file, _read_header(file), orientation)
+    return grid_of(_read_header(file), file, orientation)
 
 
 def read(file: Path, orientation: str | None, labels: bool) -> tuple[np.ndarray, Grid]:
     """The voxels in their stored order, scaled. `labels` undoes the rounding that a slope brings."""
     header = _read_header(file)
-    grid, shape = _grid(file, header, orientation), header.get_data_shape()
+    grid, shape = grid_of(header, file, orientation), header.get_data_shape()
     voxels = np.empty(math.prod(shape), header.get_data_dtype())
     with _open(data := data_file(file)) as stream:
         stream.seek(max(header.get_data_offset(), header.single_vox_offset if data == file else 0))
@@ -123,7 +123,7 @@ def _read_header(file: Path) -> nib.Nifti1Header:
     return header
 
 
-def _grid(file: Path, stored: nib.Nifti1Header, orientation: str | None) -> Grid:
+def grid_of(stored: nib.Nifti1Header, file: object, orientation: str | None) -> Grid:
     shape = stored.get_data_shape()
     check_shape(file, shape)
     shape = shape if math.prod(shape[3:]) == 1 else shape[:3]

@@ -266,7 +266,7 @@ def liver_areas(tmp_path, grid, outlines):
 
 @pytest.mark.filterwarnings("ignore:The value length")
 def test_every_outline_that_encloses_something_is_filled_once(tmp_path, grid):
-    again = np.roll(square(2, 6, 2), 1, axis=0)[::-1] + [0.001, 0, 0]
+    again = np.roll(square(2, 6, 2), 1, axis=0)[::-1] + np.array([0.001, 0, 0])
     outlines = [
         ("INTERPOLATED_PLANAR", square(2, 6, 0)),
         ("OPEN_PLANAR", [*square(2, 6, 1), square(2, 6, 1)[0]]),
