@@ -73,7 +73,9 @@ def plan(
             with locked(lock.parent):
                 pass
         fingerprint = describe(raw, folder)
-        spent += (time.monotonic() - started) * (1 + PREPROCESSING_PER_FINGERPRINT) + TRIAL_SECONDS
+        spent += (time.monotonic() - started) * (1 + PREPROCESSING_PER_FINGERPRINT)
+        # A further round trains networks that are timed already.
+        spent += TRIAL_SECONDS if trained is None else 0
         # The first timing stays, or planning again would move every stage by a few steps and so outdate it.
         spent = remembered(records / "reading", [hardware.name, raw.signature()], lambda: spent)
         splits = None

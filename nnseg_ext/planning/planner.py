@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,9 +12,15 @@ from nnseg_ext.data.formats import nifti
 from nnseg_ext.errors import InputError
 from nnseg_ext.planning import plans
 from nnseg_ext.planning.configurations import Configuration
-from nnseg_ext.planning.effects import NNUNETS_OWN, PSEUDO_LABEL_KEYS
+from nnseg_ext.planning.effects import NNUNETS_OWN
 from nnseg_ext.planning.fingerprint import CaseFacts, Fingerprint
 from nnseg_ext.planning.hardware import Hardware
+from nnseg_ext.planning.overhead import (
+    STAGE_SETUP_SECONDS,
+    predict_seconds,
+    pseudo_label_seconds,
+    validation_seconds,
+)
 from nnseg_ext.planning.plans import (
     ISOTROPIC,
     LOCATOR,
@@ -30,19 +35,17 @@ from nnseg_ext.planning.settings import (
     MethodName,
     Settings,
     StageSettings,
-    changed_keys,
     format_duration,
 )
 from nnseg_ext.planning.sizing import Sized, Sizer
 from nnseg_ext.planning.splits import Cohort
 from nnseg_ext.planning.start import Start
 from nnseg_ext.planning.structures import judge
+from nnseg_ext.planning.unused import unused_settings
 
 CPU_BUDGET = 3600
 # Shares of the budget: the most that pseudo-labelling gets, and what training expects and is assured.
 PSEUDO_LABEL_SHARE, USUAL_TRAINING_SHARE, MIN_TRAINING_SHARE = 0.15, 0.85, 0.4
-# Building a network, loading its cases and saving it.
-STAGE_SETUP_SECONDS = 2.0
 
 
 @dataclass
@@ -79,7 +82,11 @@ class Planner:
         sized = self._size({name: share * budget * USUAL_TRAINING_SHARE for name, share in shares.items()})
 
         unlabelled = self._decide_unlabelled(sized.get(TEACHER), budget) if method in SEMI_SUPERVISED else []
-        overhead = self._overhead(sized, unlabelled, len(experts), validates)
+        overhead = pseudo_label_seconds(sized, self.fingerprint, unlabelled, settings)
+        if not self.training_only:
+            overhead += self.spent + STAGE_SETUP_SECONDS * (len(sized) + len(experts))
+        if validates and not self.training_only:
+            overhead += validation_seconds(sized, self.fingerprint, bool(experts), settings)
         training = max(budget - overhead, budget * MIN_TRAINING_SHARE)
         scheduler = Scheduler(
             self.dataset, self.fingerprint, settings, self.hardware, method, self._decide, self.start
@@ -103,7 +110,9 @@ class Planner:
             ):
                 configurations[name], recipes[name] = own, recipe
         scheduler.explain_mirroring(recipes)
-        self._explain_unused(stages, validates)
+        if unused := unused_settings(settings, stages, method, validates):
+            reason = "these plans have no stage, loss or validation for them"
+            self._decide("unused settings", ", ".join(unused), reason)
         expected = overhead + sum(recipe.expected_seconds for recipe in recipes.values())
         self._explain_time(expected, budget)
 
@@ -260,61 +269,16 @@ class Planner:
             raise InputError("A batch needs 2 patches or more: one labelled, one unlabelled.")
         return sized
 
-    def _predict_seconds(self, size: Sized, facts: CaseFacts) -> float:
-        return size.scan_tiles(facts, self.settings.tile_step) * size.speed.tile
-
     def _decide_unlabelled(self, teacher: Sized | None, budget: float) -> list[CaseFacts]:
         pool = [facts for facts in self.fingerprint.unlabelled if facts.case.name in self.cohort.unlabelled]
         if teacher is None:
             return pool
-        seconds = np.cumsum([self._predict_seconds(teacher, facts) for facts in pool])
+        seconds = np.cumsum([predict_seconds(teacher, [facts], self.settings) for facts in pool])
         count = max(int(np.sum(seconds <= budget * PSEUDO_LABEL_SHARE)), 1)
         if count < len(pool):
             reason = f"more would take over {PSEUDO_LABEL_SHARE:.0%} of the budget"
             self._decide("pseudo-labels", f"{count} of {len(pool)} unlabelled scans", reason)
         return pool[:count]
-
-    def _overhead(
-        self, sized: dict[str, Sized], unlabelled: list[CaseFacts], experts: int, validates: bool
-    ) -> float:
-        """Seconds outside the training steps."""
-        labelled = self.fingerprint.labelled
-        seconds = 0 if self.training_only else self.spent + STAGE_SETUP_SECONDS * (len(sized) + experts)
-        if TEACHER in sized:
-            partial = [facts for facts in labelled if not facts.complete]
-            seconds += sum(self._predict_seconds(sized[TEACHER], facts) for facts in partial + unlabelled)
-        if validates and not self.training_only:
-            # Once to choose and once to score the choice; experts together cost about one generalist.
-            networks = [*sized.values(), *([sized[ISOTROPIC]] if experts else [])]
-            every_case = sum(self._predict_seconds(size, facts) for size in networks for facts in labelled)
-            seconds += 2 * every_case / min(self.settings.folds, len(self.cohort.patients))
-        return seconds
-
-    def _explain_unused(self, stages: Collection[str], validates: bool) -> None:
-        """No error, as one list of settings may serve data that needs a stage and data that does not."""
-        planned = {
-            "teacher": TEACHER,
-            "student": ISOTROPIC,
-            "refiner": REFINER,
-            "locator": LOCATOR,
-            "expert": "experts",
-        }
-        idle = {
-            **dict.fromkeys(PSEUDO_LABEL_KEYS, self.method != "teacher_student"),
-            "consistency_weight": self.method not in SEMI_SUPERVISED,
-            "patience": not validates,
-        }
-        unused = [
-            key
-            for key in changed_keys(self.settings)
-            for stage, _, name in [key.partition(".")]
-            if (name and (planned[stage] not in stages or idle.get(name)))
-            or (key == "experts" and key not in stages)
-        ]
-        if unused:
-            self._decide(
-                "unused settings", ", ".join(unused), "these plans have no stage, loss or validation for them"
-            )
 
     def _explain_time(self, expected: float, budget: float) -> None:
         reason = "no budget: a full nnU-Net-length run"
