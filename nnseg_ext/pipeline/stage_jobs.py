@@ -73,8 +73,10 @@ def train_stage(fold: Fold, configuration: str, device: torch.device) -> None:
         changes = fold.changes(configuration, file) if file else []
         if fold.is_trained(configuration):
             return
-        expected = format_duration(fold.plans.recipe(configuration).expected_seconds)
+        recipe = fold.plans.recipe(configuration)
+        expected = format_duration(recipe.expected_seconds)
         again = f" again, after a change to {' and '.join(changes)}" if changes else ""
+        again = " further" if recipe.start else again
         title = f"the {fold.role(configuration)} of fold {fold.name}"
         log.info(
             f"{'Continuing' if file and not changes else 'Training'} {title}{again} (about {expected} in all)"

@@ -120,19 +120,19 @@ class PlannedTrainer(nnUNetTrainer):
                 stack.enter_context(locked(folder))
                 remove_drafts(folder)
                 self.context.refresh()
-                if self.resumed_from is None:
-                    _set_aside(folder)
+                kept = _set_aside(folder) if self.resumed_from is None else None
+                if kept and not self.recipe.start:
+                    log.warning(f"The earlier checkpoints are now in {kept}")
             self.wait_for_all()
             yield
 
 
-def _set_aside(folder: Path) -> None:
+def _set_aside(folder: Path) -> Path | None:
     """An old final checkpoint would pass for the end of the new training. It goes last, in case of a kill."""
-    if old := [file for name in (BEST, LATEST, FINAL) if (file := folder / name).exists()]:
-        kept = next(
-            new for number in itertools.count(1) if not (new := folder / f"outdated{number}").exists()
-        )
-        kept.mkdir()
-        for file in old:
-            file.rename(kept / file.name)
-        log.warning(f"The earlier checkpoints are now in {kept}")
+    if not (old := [file for name in (BEST, LATEST, FINAL) if (file := folder / name).exists()]):
+        return None
+    kept = next(new for number in itertools.count(1) if not (new := folder / f"outdated{number}").exists())
+    kept.mkdir()
+    for file in old:
+        file.rename(kept / file.name)
+    return kept
