@@ -35,6 +35,7 @@ from nnseg_ext.planning.settings import (
     MethodName,
     Settings,
     StageSettings,
+    changed_keys,
     format_duration,
 )
 from nnseg_ext.planning.sizing import Sized, Sizer
@@ -46,6 +47,7 @@ from nnseg_ext.planning.unused import unused_settings
 CPU_BUDGET = 3600
 # Shares of the budget: the most that pseudo-labelling gets, and what training expects and is assured.
 PSEUDO_LABEL_SHARE, USUAL_TRAINING_SHARE, MIN_TRAINING_SHARE = 0.15, 0.85, 0.4
+ROUND_SHARES = {TEACHER: 0.05, ISOTROPIC: 0.35, LOCATOR: 0.03, "experts": 0.57}
 
 
 @dataclass
@@ -78,7 +80,7 @@ class Planner:
         stages |= {ISOTROPIC: settings.student}
         stages |= {REFINER: settings.refiner} if settings.refine else {}
         stages |= {LOCATOR: settings.locator, "experts": settings.expert} if experts else {}
-        shares = {name: stage.share / sum(s.share for s in stages.values()) for name, stage in stages.items()}
+        shares = self._decide_shares(stages, experts)
         sized = self._size({name: share * budget * USUAL_TRAINING_SHARE for name, share in shares.items()})
 
         unlabelled = self._decide_unlabelled(sized.get(TEACHER), budget) if method in SEMI_SUPERVISED else []
@@ -248,6 +250,21 @@ class Planner:
         for (choice, reason), members in groups.items():
             self._decide("structures", f"{', '.join(members)}: {choice}", reason)
         return compact, experts
+
+    def _decide_shares(self, stages: dict[str, StageSettings], experts: list[str]) -> dict[str, float]:
+        shares = {name: stage.share for name, stage in stages.items()}
+        if (
+            self.start
+            and experts
+            and self.start.has_all(self.dataset.names, experts, teacher=TEACHER in stages)
+            # Between drawn slices the teacher has too much to add.
+            and not self.cohort.partial
+            and not any(key.endswith(".share") for key in changed_keys(self.settings))
+        ):
+            shares = {name: ROUND_SHARES.get(name, share) for name, share in shares.items()}
+            reason = "they go on from their own weights, so they gain nothing from the generalist's time"
+            self._decide("shares", "the experts get most of the time", reason)
+        return {name: share / sum(shares.values()) for name, share in shares.items()}
 
     def _size(self, seconds: dict[str, float]) -> dict[str, Sized]:
         sizer = Sizer(

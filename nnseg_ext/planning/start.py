@@ -11,7 +11,7 @@ import torch
 from nnseg_ext.data.files import staged
 from nnseg_ext.data.names import Names
 from nnseg_ext.networks.build import Weights, build_network, heads, start_at_priors
-from nnseg_ext.planning.plans import Plans
+from nnseg_ext.planning.plans import TEACHER, Plans
 
 STARTS = "starts"
 
@@ -54,6 +54,14 @@ class Start:
         meanings = names.match([(name,) for name in self.structures], self.title)
         known = {meanings.get(name): row for row, name in enumerate(self.structures, start=1)}
         return {0: 0} | {label: known[name] for name, label in names.classes.items() if name in known}
+
+    def has_all(self, names: Names, experts: Sequence[str], teacher: bool) -> bool:
+        """Whether it knows every structure, and has each of these networks trained."""
+        return (
+            self.rows(names).keys() >= set(names.classes.values())
+            and all(self.expert(names.classes[name], names) for name in experts)
+            and (TEACHER in self.networks or not teacher)
+        )
 
     def expert(self, label: int, names: Names) -> TrainedNetwork | None:
         row = self.rows(names).get(label)

@@ -64,6 +64,10 @@ def starts(fold):
     }
 
 
+def topics(fold):
+    return [decision.topic for decision in fold.plans.pipeline.decisions]
+
+
 def test_an_unchanged_command_writes_nothing(user, caplog):
     sources, model = user
     before = {file: file.stat().st_mtime_ns for file in model.parent.rglob("[!.]*") if file.is_file()}
@@ -95,6 +99,7 @@ def test_more_scans_and_labels_go_on_from_the_last_weights_and_fresh_does_not(us
     )
     assert set(split.train) < set(after.split.train) and set(split.validation) < set(after.split.validation)
     assert after.plans.intensities == before.plans.intensities
+    assert "shares" in topics(after) and "shares" not in topics(before)
     assert list(starts(after)) == ["3d_iso", "3d_locator", "expert_liver"]
     torch.testing.assert_close(starts(after), {stage: weights[stage] for stage in starts(after)})
     assert (model.parent / "model.outdated1/model.json").read_text() == manifest
@@ -163,6 +168,7 @@ def test_another_models_outputs_are_kept_by_name(user, tmp_path, exported):
         if not key.startswith("decoder.seg_layers") or key.endswith("weight"):
             assert torch.equal(starts(new)["3d_iso"][key], trained[rows] if "seg_layers" in key else trained)
     assert str(model.parent) not in (tmp_path / "new/plans.json").read_text()
+    assert "shares" not in topics(new)
     with pytest.raises(InputError, match="was not started from"):
         run(sources, model, SETTINGS, device="cpu", start_from=tmp_path / "new")
 
