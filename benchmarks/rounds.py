@@ -28,7 +28,7 @@ def main(
     without: str | None = None,
     then: int = 3,
     only: str = typer.Option(
-        "further,anew", help="Which of the two to train. Both are scored once they exist."
+        "further,anew,brief", help="Which to train; brief is anew with a third of the budget."
     ),
 ) -> None:
     cases = json.loads((data / "splits.json").read_text())[split]
@@ -57,12 +57,15 @@ def main(
         run("further", second, "--names", names, "--budget", third, *start)
     if "anew" in only:
         run("anew", second, "--names", names, "--budget", budget)
+    if "brief" in only:
+        run("brief", second, "--names", names, "--budget", third)
 
     if (out / "further").exists() and (out / "anew").exists():
         images, truth = (
             link(source / kind, cases["test"], out / f"test_{kind}") for kind in ("images", "labels")
         )
-        results = [out / "predictions" / model for model in ("first", "further", "anew")]
+        models = [model for model in ("first", "further", "anew", "brief") if (out / model).exists()]
+        results = [out / "predictions" / model for model in models]
         for folder in results:
             nnseg("predict", out / folder.name, images, folder)
         nnseg("evaluate", truth, *results, "--names", names, "--dense", "--out", out / "scores")

@@ -41,7 +41,8 @@ class Receipt:
 
     @classmethod
     def of(cls, file: Path, folder: Path, receipts: Path) -> "Receipt":
-        return cls(file, receipts / f"{file.relative_to(folder)}.json")
+        hidden = "." if receipts == folder else ""
+        return cls(file, receipts / f"{hidden}{file.relative_to(folder)}.json")
 
     def signed(self) -> dict[str, Any]:
         """The whole record. `written` has the hashes of what was written, the latest last."""
@@ -92,7 +93,7 @@ class Output:
     keeps_others: bool = False
     """Whether a file that this command did not write is set aside. Otherwise `check` refuses it."""
     receipts: Path | None = None
-    """By default they are in the folder, hidden."""
+    """By default a hidden folder in `folder`. If it is `folder` itself, they are hidden files."""
 
     def receipt(self, name: str) -> Receipt:
         return Receipt.of(self.folder / name, self.folder, self.receipts or self.folder / RECEIPTS)
@@ -167,7 +168,11 @@ class Output:
 
 @contextmanager
 def output_folder(
-    folder: Path, command: str, inputs: Iterable[Path] = (), keeps_others: bool = False
+    folder: Path,
+    command: str,
+    inputs: Iterable[Path] = (),
+    keeps_others: bool = False,
+    receipts: Path | None = None,
 ) -> Iterator[Output]:
     """For one command at a time. A folder that was made for nothing goes again."""
     if folder.is_file():
@@ -175,7 +180,9 @@ def output_folder(
     new = [each for each in (folder, *folder.parents) if not each.exists()]
     with locked(folder):
         try:
-            yield Output(folder, command, frozenset(each.resolve() for each in inputs), keeps_others)
+            yield Output(
+                folder, command, frozenset(each.resolve() for each in inputs), keeps_others, receipts
+            )
         finally:
             if new and [each.name for each in folder.iterdir()] == [LOCK]:
                 (folder / LOCK).unlink()

@@ -76,8 +76,10 @@ def evaluate(
     if orientation:
         axis_directions(orientation)
     # An evaluation that has no receipts, such as one copied without them, is set aside.
-    unsigned = (out / LEADERBOARD).exists() and not Output(out, command).receipt(LEADERBOARD).signed()
-    with output_folder(out, command, keeps_others=unsigned) as output:
+    receipt = Output(out, command, receipts=out).receipt(LEADERBOARD)
+    unsigned = receipt.file.exists() and not receipt.signed()
+    # The receipts lie beside the tables, so that a script can read each entry of the folder as a file.
+    with output_folder(out, command, keeps_others=unsigned, receipts=out) as output:
         problems, earlier = Problems(), output.receipt(CASES).facts().get("numbers", {})
         references = References.find(
             reference, problems, names, sparse, slices, cases, images, orientation, earlier
