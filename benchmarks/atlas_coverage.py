@@ -15,17 +15,20 @@ import typer
 from nnseg_ext.atlas.organs import find_organs
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import image_files, read_scan
+from nnseg_ext.geometry.frame import Frame
 from nnseg_ext.inference.folder import open_model
+from nnseg_ext.inference.model import Experts, ScanCache
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.networks.devices import choose_device
-from nnseg_ext.planning.frame import Frame
+from nnseg_ext.planning.plans import LOCATOR
 
 
 def main(model: Path, labels: Path, names: Path, images: Path | None = None) -> None:
     with open_model(model) as stored:
-        known, experts = stored.trained.names, stored.trained.model(Options(choose_device(None))).experts
-    if experts is None:
-        raise typer.BadParameter(f"{model} has no atlas.")
+        trained, options = stored.trained, Options(choose_device(None), mirror=False)
+        if trained.atlas is None or LOCATOR not in trained.configurations:
+            raise typer.BadParameter(f"{model} has no atlas.")
+        known, experts = trained.names, Experts(trained.segmenter(LOCATOR, options), trained.atlas, {})
     atlas, given, shares = experts.atlas, Names.read(names), defaultdict(list)
     as_known = np.array([0, *(known.classes.get(name, 0) for name in given.classes)], np.uint8)
     scans = image_files(images) if images else {}
@@ -33,7 +36,7 @@ def main(model: Path, labels: Path, names: Path, images: Path | None = None) -> 
         truth = given.read_labels(file)
         classes, frame = as_known[truth.voxels], Frame.of(truth.grid)
         if images:
-            placements = experts.locate(read_scan([scans[case]])).placements
+            placements = experts.locate(ScanCache(read_scan([scans[case]]))).placements
         else:
             placements = atlas.place(find_organs(classes, frame, list(atlas.maps)))
         for label, share in atlas.coverage(placements, frame, classes).items():

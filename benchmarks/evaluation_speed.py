@@ -18,12 +18,12 @@ import typer
 from monai import metrics
 from scipy import ndimage
 
-from nnseg_ext.data.grid import bounding_box
 from nnseg_ext.data.labels import Labels
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import Volume, image_files
 from nnseg_ext.evaluation.scores import score_case
 from nnseg_ext.evaluation.tolerances import tolerances
+from nnseg_ext.geometry.grid import bounding_box
 
 Tool = Callable[[Volume, np.ndarray, Names], object]
 

@@ -17,10 +17,10 @@ import torch
 import typer
 
 from nnseg_ext.cli.app import main as nnseg
-from nnseg_ext.data.phantoms import Cohort, write_cohort
+from nnseg_ext.data.phantoms import Phantoms, write_cohort
 from nnseg_ext.networks import imagenet  # noqa: F401  Loaded once, for all forks.
 from nnseg_ext.pipeline import run
-from nnseg_ext.training import stages, trainer  # noqa: F401
+from nnseg_ext.training import launch, trainer  # noqa: F401
 
 # Fixed steps and sizes, so that both runs have the same plans.
 SETTINGS = [
@@ -40,7 +40,7 @@ SETTINGS = [
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
 
-def attempt(cohort: Cohort, model: Path) -> multiprocessing.process.BaseProcess:
+def attempt(cohort: Phantoms, model: Path) -> multiprocessing.process.BaseProcess:
     context = multiprocessing.get_context("fork")
     begun = context.Event()
 
@@ -84,7 +84,7 @@ def stage(model: Path) -> str:
     return "plan" if any(work.glob("nnUNet_raw/Dataset*")) else "convert"
 
 
-def finish(cohort: Cohort, model: Path) -> None:
+def finish(cohort: Phantoms, model: Path) -> None:
     (process := attempt(cohort, model)).join()
     if process.exitcode:
         raise SystemExit(Path(f"{model}.log").read_text()[-3000:])

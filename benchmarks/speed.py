@@ -20,7 +20,7 @@ import speed_inputs as inputs
 import typer
 from processes import Measured, measure
 
-from nnseg_ext.data.files import remembered
+from nnseg_ext.data.artifacts import remembered
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import read_label_values
 from nnseg_ext.data.workspace import Workspace
@@ -51,7 +51,7 @@ class Bench:
     copies: int
 
     def once(self, key: str, run: Callable[[], Measured]) -> Measured:
-        return remembered(self.out / "times" / key, key, run)
+        return remembered(self.out / "times" / key, None, run)
 
     def workspace(self, name: str) -> Workspace:
         """With nothing preprocessed yet, and the scans converted once for all."""
@@ -150,8 +150,8 @@ class Bench:
         return Names.read(self.names).ignore
 
     def stock(self, plans: Plans, classes: int, cubic: bool, trained: bool = False) -> Path:
-        configuration = plans.configuration(ISOTROPIC)
-        folder = self.out / "models" / f"{configuration['spacing'][0]}mm-{classes}-{cubic}-{trained}"
+        configuration = plans.configurations[ISOTROPIC]
+        folder = self.out / "models" / f"{configuration.spacing[0]}mm-{classes}-{cubic}-{trained}"
         weights = (
             self.trained.weights(ISOTROPIC)[0] if trained else inputs.random_weights(configuration, classes)
         )

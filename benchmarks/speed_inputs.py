@@ -1,7 +1,7 @@
 """The scans and models that `speed.py` times."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,14 @@ import torch
 from scipy import ndimage
 
 from nnseg_ext.data.files import read_json, write_json
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.outputs import Output
 from nnseg_ext.data.phantoms import NAMES, make_phantom
 from nnseg_ext.data.volumes import read_scan, write_volume
+from nnseg_ext.geometry.grid import Grid
 from nnseg_ext.inference.checkpoints import FINAL, write_checkpoint
 from nnseg_ext.inference.folder import DESCRIPTION, open_model, save_model
 from nnseg_ext.networks.build import Weights, build_network, start_at_priors
+from nnseg_ext.networks.configuration import Configuration
 from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, Plans
 
 
@@ -42,7 +43,7 @@ def write_slices(scan: Path, file: Path, choose: Callable[[int, float], tuple[np
     write_volume(file, volume.voxels[0][indices], Grid(affine, (*volume.grid.shape[:0:-1], len(indices))))
 
 
-def random_weights(configuration: dict[str, Any], classes: int, shares: list[float] | None = None) -> Weights:
+def random_weights(configuration: Configuration, classes: int, shares: Sequence[float] = ()) -> Weights:
     """Without `shares` every class competes in every voxel, so no tile or class can be skipped."""
     torch.manual_seed(0)
     network = build_network(configuration, 1, classes)
@@ -53,7 +54,7 @@ def random_weights(configuration: dict[str, Any], classes: int, shares: list[flo
 
 def write_stock_model(folder: Path, plans: Plans, classes: int, weights: Weights, cubic: bool) -> None:
     """As `nnUNetTrainer` leaves it, with nnU-Net's default resampling or with its torch resampling."""
-    configuration = dict(plans.configuration(ISOTROPIC))
+    configuration = plans.configurations[ISOTROPIC].to_json()
     for kind, order in {"data": 3, "seg": 1, "probabilities": 1}.items():
         options: dict[str, Any] = {"is_seg": kind == "seg", "force_separate_z": None if cubic else False}
         configuration |= {
@@ -61,7 +62,7 @@ def write_stock_model(folder: Path, plans: Plans, classes: int, weights: Weights
             f"resampling_fn_{kind}_kwargs": options | ({"order": order, "order_z": 0} if cubic else {}),
         }
     labels = {"background": 0, **{f"class{label}": label for label in range(1, classes)}}
-    write_json(folder / "plans.json", plans.content | {"configurations": {ISOTROPIC: configuration}})
+    write_json(folder / "plans.json", plans.to_json() | {"configurations": {ISOTROPIC: configuration}})
     write_json(
         folder / DESCRIPTION, {"channel_names": {"0": "CT"}, "labels": labels, "file_ending": ".nii.gz"}
     )
@@ -69,7 +70,7 @@ def write_stock_model(folder: Path, plans: Plans, classes: int, weights: Weights
         "network_weights": weights,
         "trainer_name": "nnUNetTrainer",
         "init_args": {"configuration": ISOTROPIC},
-        "inference_allowed_mirroring_axes": plans.recipe(ISOTROPIC).mirror_axes or None,
+        "inference_allowed_mirroring_axes": plans.recipes[ISOTROPIC].mirror_axes or None,
     }
     write_checkpoint(folder / "fold_0" / FINAL, checkpoint)
 
@@ -79,21 +80,22 @@ def write_enlarged_model(model: Path, folder: Path, full: Plans) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     with open_model(model) as stored:
         trained, shares = stored.trained, stored.trained.plans.pipeline.class_shares
-        plans = trained.plans
-        configurations = plans.content["configurations"]
-        configurations[ISOTROPIC] = full.configuration(ISOTROPIC)
+        content = trained.plans.to_json()
+        configurations = content["configurations"]
+        configurations[ISOTROPIC] = full.configurations[ISOTROPIC].to_json()
         # The planner zooms no expert in on so fine a generalist.
-        for name in map(plans.expert_configuration, plans.pipeline.experts):
+        for name in map(trained.plans.expert_configuration, trained.plans.pipeline.experts):
             configurations[name] = {
                 key: configurations[name][key] for key in ("inherits_from", "expert", "nnseg")
             }
+        plans = Plans.parse(content, model)
 
         def weights(name: str) -> list[Weights]:
             if name == LOCATOR:
                 return list(trained.weights(name))
-            return [random_weights(plans.configuration(name), len(shares), shares)]
+            return [random_weights(plans.configurations[name], len(shares), shares)]
 
-        parts = trained.parts.model_copy(update={"base": ISOTROPIC, "experts": plans.pipeline.experts})
+        parts = trained.parts.model_copy(update={"base": ISOTROPIC, "experts": list(plans.pipeline.experts)})
         facts = {key: stored.manifest[key] for key in ("origin", "folds", "runs")}
-        enlarged = replace(trained, parts=parts, weights=weights)
+        enlarged = replace(trained, plans=plans, parts=parts, weights=weights)
         save_model(Output(folder, "train"), enlarged, facts, read_json(model / DESCRIPTION), "")

@@ -64,6 +64,16 @@ class Problems:
             raise InputError("\n".join(sorted(set(self.messages))))
 
 
+@contextmanager
+def unreadable(file: Path, errors: tuple[type[Exception], ...], fault: str, cure: str) -> Iterator[None]:
+    """Turn what a library raises for a bad file into an `InputError` with the library's last line."""
+    try:
+        yield
+    except errors as error:
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+        raise InputError(f"{file}: {fault} ({cause}). {cure}") from error
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch raises a RuntimeError, whose words depend on the device."""
     said = str(error) if isinstance(error, RuntimeError) else ""

@@ -15,9 +15,9 @@ import torch
 from nnunetv2.run.run_training import get_trainer_from_args
 
 from nnseg_ext.data.convert import convert
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.data.workspace import Workspace
+from nnseg_ext.geometry.grid import Grid
 from nnseg_ext.pipeline.jobs import Engine
 from nnseg_ext.planning.hardware import Speed
 from nnseg_ext.planning.plan import plan
@@ -52,9 +52,9 @@ class ModelledHardware:
     name: str = "a modelled device"
 
     def speed(self, configuration, channels, classes, stock=False):
-        cost = 5 if len(configuration["patch_size"]) == 2 else 1
-        tile = cost * np.prod(configuration["patch_size"]) / self.voxels_per_second
-        return Speed(float(tile * configuration["batch_size"]), float(tile / 3))
+        cost = 5 if len(configuration.patch_size) == 2 else 1
+        tile = cost * np.prod(configuration.patch_size) / self.voxels_per_second
+        return Speed(float(tile * configuration.batch_size), float(tile / 3))
 
 
 def planned(folder, sources, overrides=TINY, preset=None, hardware=None, budget=None):
@@ -68,8 +68,10 @@ def planned(folder, sources, overrides=TINY, preset=None, hardware=None, budget=
 
 def make_trainer(fold, configuration, name=None):
     with fold.workspace.activated():
-        name = name or fold.stages[configuration]
-        trainer = get_trainer_from_args(DATASET, configuration, fold.name, name, "nnsegPlans", device=CPU)
+        name = name or fold.networks[configuration].trainer_name
+        trainer = get_trainer_from_args(
+            fold.dataset_name, configuration, fold.name, name, "nnsegPlans", device=CPU
+        )
     trainer.quiet = True
     return trainer
 
@@ -103,7 +105,7 @@ def stored(file):
 
 
 def restore_as(source, target, axes):
-    """Store the same patient with other axis codes, such as "LPS"."""
+    """CaseStore the same patient with other axis codes, such as "LPS"."""
     image = nib.load(source)
     turn = nib.orientations.ornt_transform(
         nib.io_orientation(image.affine), nib.orientations.axcodes2ornt(axes)

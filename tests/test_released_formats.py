@@ -13,7 +13,7 @@ import pytest
 from support import ROOT, stored
 
 import nnseg_ext as nnseg
-from nnseg_ext.data.phantoms import Cohort
+from nnseg_ext.data.phantoms import Phantoms
 from nnseg_ext.inference.atlas_files import write_atlas
 from nnseg_ext.pipeline.work import Work
 
@@ -39,14 +39,16 @@ def test_a_model_gives_the_same_result_and_its_atlas_opens(model):
 
 def test_a_work_folder_trains_nothing_again_and_can_grow():
     sources, settings = (
-        Cohort.at(Path("data")).sources,
+        Phantoms.at(Path("data")).sources,
         nnseg.load_settings(overrides=json.loads(Path("settings.json").read_text())),
     )
     work = Work(Path("model.work").resolve())
-    before = {stage: work.fold().run(stage) for stage in work.fold().stages}
+    before = {stage: work.fold().networks[stage].run for stage in work.fold().networks}
     nnseg.run(sources, "model", settings, device="cpu")
-    assert len(before) == 4 and before == {stage: work.fold().run(stage) for stage in before}
+    assert len(before) == 4 and before == {stage: work.fold().networks[stage].run for stage in before}
     assert not Path("model.outdated1").exists() and len(list(Path("model.labels").glob("*.gz"))) == 2
 
     nnseg.run(sources, "model", settings, budget=1, device="cpu")
-    assert all(work.fold().plans.recipe(stage).start for stage in before) and Path("model.outdated1").exists()
+    assert (
+        all(work.fold().plans.recipes[stage].start for stage in before) and Path("model.outdated1").exists()
+    )

@@ -13,8 +13,8 @@ from scipy import ndimage
 
 from nnseg_ext.atlas.organs import Organ, look_up
 from nnseg_ext.data.files import Readable, require_version, staged
-from nnseg_ext.data.grid import Box, bounding_box, whole
-from nnseg_ext.planning.frame import Frame
+from nnseg_ext.geometry.frame import Frame
+from nnseg_ext.geometry.grid import Box, bounding_box, whole
 
 FORMAT_VERSION = 1
 # What the locator saw is no organ if its volume is outside these multiples of the usual one,
@@ -34,7 +34,7 @@ class Region:
 @dataclass(frozen=True)
 class Placement:
     centre: np.ndarray
-    doubt: float = 0.0
+    uncertainty: float = 0.0
     """Millimetres to add to the margin, where the centre comes from the neighbours."""
 
 
@@ -63,7 +63,7 @@ class OrganMap:
 
     def region(self, frame: Frame, placement: Placement, growth: float = 0) -> Region | None:
         """None if all of it is out of view."""
-        reach = (self.margin + placement.doubt + growth) / self.spacing
+        reach = (self.margin + placement.uncertainty + growth) / self.spacing
         allowed = ndimage.distance_transform_edt(np.pad(self.probability, int(reach) + 1) == 0) <= reach
         mask = self.on_frame(frame, placement.centre, allowed)
         box = bounding_box(mask)
@@ -158,4 +158,6 @@ def _contradicts(expected: Placement | None, centres: dict[int, np.ndarray], lab
     """It takes two neighbours to outvote an organ's own estimate."""
     if expected is None or len(centres) < 3:
         return False
-    return bool(np.linalg.norm(centres[label] - expected.centre) > PLAUSIBLE_DEVIATIONS * expected.doubt)
+    return bool(
+        np.linalg.norm(centres[label] - expected.centre) > PLAUSIBLE_DEVIATIONS * expected.uncertainty
+    )

@@ -22,7 +22,7 @@ MIN_DEVIATION, UNCALIBRATED_MARGIN = 0.15, 0.25
 
 
 @dataclass(frozen=True)
-class Example:
+class AtlasCase:
     organs: dict[int, Organ]
     located: dict[int, Organ]
     """What the locator sees in the same scan."""
@@ -30,30 +30,30 @@ class Example:
     """Whether a person drew all of it."""
 
 
-def build_atlas(examples: Sequence[Example], spacing: float, slack: float) -> Atlas:
+def build_atlas(cases: Sequence[AtlasCase], spacing: float, slack: float) -> Atlas:
     """`spacing` is the finest the maps need. `slack`, in mm, allows for the locator on unseen patients."""
-    votes = {label: _voters(label, examples) for label in sorted({k for e in examples for k in e.organs})}
+    votes = {label: _voters(label, cases) for label in sorted({k for case in cases for k in case.organs})}
     maps = {label: _average(list(organs.values()), spacing) for label, organs in votes.items()}
     atlas = Atlas(maps, _layout(votes, maps))
-    placements = [atlas.place(example.located) for example in examples]
+    placements = [atlas.place(case.located) for case in cases]
     for label, organs in votes.items():
         placed = [
             (organ, placements[case][label].centre if label in placements[case] else organ.centre)
             for case, organ in organs.items()
         ]
-        factor = 1 if any(examples[case].trusted for case in organs) else PSEUDO_MARGIN_FACTOR
+        factor = 1 if any(cases[case].trusted for case in organs) else PSEUDO_MARGIN_FACTOR
         maps[label] = replace(maps[label], margin=factor * _calibrate(maps[label], placed) + slack)
     return atlas
 
 
-def _voters(label: int, examples: Sequence[Example]) -> dict[int, Organ]:
-    organs = {case: example.organs[label] for case, example in enumerate(examples) if label in example.organs}
-    reference = [case for case in organs if examples[case].trusted] or list(organs)
+def _voters(label: int, cases: Sequence[AtlasCase]) -> dict[int, Organ]:
+    organs = {index: case.organs[label] for index, case in enumerate(cases) if label in case.organs}
+    reference = [case for case in organs if cases[case].trusted] or list(organs)
     usual = np.percentile([organs[case].volume for case in reference], 50, method="nearest")
     return {
         case: organ
         for case, organ in organs.items()
-        if examples[case].trusted or 1 / MAX_VOLUME_RATIO <= organ.volume / usual <= MAX_VOLUME_RATIO
+        if cases[case].trusted or 1 / MAX_VOLUME_RATIO <= organ.volume / usual <= MAX_VOLUME_RATIO
     }
 
 

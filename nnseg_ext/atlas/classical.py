@@ -11,9 +11,9 @@ import numpy as np
 from scipy import ndimage, signal, stats
 
 from nnseg_ext.atlas.atlas import Atlas, OrganMap, Placement
-from nnseg_ext.data.components import largest_piece
-from nnseg_ext.data.grid import Box
-from nnseg_ext.planning.frame import Frame
+from nnseg_ext.geometry.components import largest_component
+from nnseg_ext.geometry.frame import Frame
+from nnseg_ext.geometry.grid import Box
 
 BINS, ROUNDS = 48, 3
 # In voxels: against noise in the scan, and in place of the source's graph cut.
@@ -26,13 +26,13 @@ MIN_DENSITY, MIN_MATCH = 1e-3, 0.02
 
 
 @dataclass(frozen=True)
-class Found:
+class Outline:
     label: int
     box: Box
     probability: np.ndarray
 
 
-def find_all(image: np.ndarray, frame: Frame, atlas: Atlas) -> Iterator[Found]:
+def segment_organs(image: np.ndarray, frame: Frame, atlas: Atlas) -> Iterator[Outline]:
     """`image` is (z, y, x), normalised as the atlas's training cases were."""
     image = ndimage.gaussian_filter(image, IMAGE_SMOOTHING)
     free, waiting = np.ones(image.shape, bool), set(atlas.maps)
@@ -40,7 +40,9 @@ def find_all(image: np.ndarray, frame: Frame, atlas: Atlas) -> Iterator[Found]:
     while waiting:
         expected = {label: place for label in waiting if (place := atlas.layout.predict(label, centres))}
         if expected:
-            label = min(expected, key=lambda label: (expected[label].doubt / _size(atlas.maps[label]), label))
+            label = min(
+                expected, key=lambda label: (expected[label].uncertainty / _size(atlas.maps[label]), label)
+            )
         else:
             label = max(waiting, key=lambda label: atlas.maps[label].volume)
         waiting.remove(label)
@@ -49,7 +51,7 @@ def find_all(image: np.ndarray, frame: Frame, atlas: Atlas) -> Iterator[Found]:
         centre = _best_match(unlike, frame, atlas.maps[label], expected.get(label))
         if (found := _outline(label, image, free, frame, atlas.maps[label], centre)) is None:
             continue
-        if (mask := largest_piece(found.probability > 0.5)).any():
+        if (mask := largest_component(found.probability > 0.5)).any():
             free[found.box] &= ~mask
             middle = np.add(ndimage.center_of_mass(mask), [side.start for side in found.box])
             centres[label] = frame.origin + frame.spacing * middle
@@ -76,13 +78,13 @@ def _best_match(unlike: np.ndarray, frame: Frame, organ: OrganMap, expected: Pla
     if expected:
         for axis, along in enumerate(np.indices(frame.shape, sparse=True)):
             away = frame.origin[axis] + frame.spacing[axis] * along - expected.centre[axis]
-            score -= 0.5 * (away / expected.doubt) ** 2
+            score -= 0.5 * (away / expected.uncertainty) ** 2
     return frame.origin + frame.spacing * np.unravel_index(score.argmax(), score.shape)
 
 
 def _outline(
     label: int, image: np.ndarray, free: np.ndarray, frame: Frame, organ: OrganMap, centre: np.ndarray
-) -> Found | None:
+) -> Outline | None:
     """Bayes' rule, with the organ's and its surroundings' intensities estimated in turn with its outline."""
     if (region := organ.region(frame, Placement(centre))) is None:
         return None
@@ -103,4 +105,4 @@ def _outline(
         ratio = np.log((own + MIN_DENSITY) / (others / max(others.sum(), 1) + MIN_DENSITY))
         odds = ndimage.gaussian_filter(ratio[bins], ODDS_SMOOTHING) + np.log(prior / (1 - prior))
         belief = allowed / (1 + np.exp(-odds))
-    return Found(label, region.box, belief.astype(np.float32))
+    return Outline(label, region.box, belief.astype(np.float32))

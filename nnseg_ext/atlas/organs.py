@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 from scipy import ndimage
 
-from nnseg_ext.data.components import class_boxes, largest_piece
-from nnseg_ext.data.grid import bounding_box
-from nnseg_ext.planning.frame import Frame
+from nnseg_ext.geometry.components import class_boxes, largest_component
+from nnseg_ext.geometry.frame import Frame
+from nnseg_ext.geometry.grid import bounding_box
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ def find_organs(classes: np.ndarray, frame: Frame, labels: list[int]) -> dict[in
     organs = {}
     for label, box in class_boxes(classes).items():
         if label in labels:
-            piece = largest_piece(classes[box] == label)
+            piece = largest_component(classes[box] == label)
             tight = bounding_box(piece) or box
             first = [outer.start + inner.start for outer, inner in zip(box, tight, strict=True)]
             organs[label] = Organ(piece[tight], frame.origin + frame.spacing * first, frame.spacing)

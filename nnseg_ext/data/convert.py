@@ -6,28 +6,29 @@ import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from nnseg_ext.data import dataset
+from nnseg_ext.data.artifacts import RECORDS, Key, remembered
 from nnseg_ext.data.case_table import CASES_TABLE
-from nnseg_ext.data.files import RECORDS, remembered, write_json
+from nnseg_ext.data.files import write_json
 from nnseg_ext.data.formats.nifti import without_conflict
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.labels import Labels, read_label_map, read_labels
 from nnseg_ext.data.layers import laid_over
 from nnseg_ext.data.locks import LOCK, locked
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import SourceCase, Sources, gather
 from nnseg_ext.data.sparse import annotated_slices, drawn_slices, keep_every_nth_slice, mark_unannotated
-from nnseg_ext.data.straightening import Straightening
 from nnseg_ext.data.summary import Converted, print_summary
 from nnseg_ext.data.tables import write_table
-from nnseg_ext.data.volumes import in_hounsfield_units, read_scan, write_volume
+from nnseg_ext.data.volumes import Volume, files_of, in_hounsfield_units, read_scan, write_volume
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError, Problems
+from nnseg_ext.geometry.grid import Grid
+from nnseg_ext.geometry.straightening import Straightening
 from nnseg_ext.progress import map_cases
 
 log = logging.getLogger(__name__)
@@ -71,10 +72,10 @@ def convert(
 
         def write(case: SourceCase) -> Converted | None:
             options = [sources.sparse, sources.keep_every, sources.orientation]
-            source = [case.stamps(), case.slices, vars(case.note), vars(names), *options]
+            key = Key.of(case.slices, vars(case.note), vars(names), *options, files=files_of(case.files()))
             with problems.caught():
                 converted = remembered(
-                    draft / RECORDS / case.name, source, partial(_write_case, case, names, sources, draft)
+                    draft / RECORDS / case.name, key, partial(_write_case, case, names, sources, draft)
                 )
                 return replace(converted, source=case)
             return None
@@ -118,23 +119,27 @@ def _write_case(case: SourceCase, names: Names, sources: Sources, folder: Path) 
     grid, notices = without_conflict(way.grid), way.notices
     counts, not_annotated = None, []
     if case.label_sources:
-        labels = _annotation(case, reading.result(), scan.grid, names, sources)
-        notices += labels.notices
-        if overlapped := [name for name, label in names.classes.items() if label in labels.overlapped]:
-            notices.append(
-                f"a voxel in two structures goes to the smaller, so these lose some: {', '.join(overlapped)}"
+        layers = _layers(case, reading.result(), scan.grid, names, sources)
+        annotation, remarks = laid_over(layers, names)
+        notices += remarks
+        if sources.keep_every:
+            keep_every_nth_slice(
+                Volume(annotation.codes, layers[-1].volume.grid), sources.keep_every, names.ignore
             )
-        if len(labels.not_annotated) == len(names.structures):
+        if len(annotation.not_annotated) == len(names.structures):
             notices.append("none of the structures is annotated, so it counts as unlabelled")
         else:
-            if not annotated_slices(labels.volume.voxels, names.ignore).any():
+            if not annotated_slices(annotation.classes, names.ignore).any():
                 raise InputError(
                     f"{case.label_sources[0]}: no slice is annotated. Remove it, and its scan counts as "
                     "unlabelled."
                 )
-            classes = way.labels(labels.volume.voxels, names.ignore)
-            write_volume(folder / dataset.LABELS / f"{case.name}{ENDING}", classes, grid)
-            counts, not_annotated = names.count(classes), labels.not_annotated
+            annotation = replace(annotation, codes=way.labels(annotation.codes, names.ignore))
+            dataset.write_annotation(folder, case.name, ENDING, annotation, grid)
+            counts = names.count(annotation.classes)
+            not_annotated = [
+                name for name, label in names.classes.items() if label in annotation.not_annotated
+            ]
 
     if case.pseudo_labels:
         given = read_labels(case.pseudo_labels, names, scan.grid, orientation=sources.orientation)
@@ -169,19 +174,20 @@ def _remove_other_files(folder: Path, written: list[Converted]) -> None:
             Path(images, f"{case.source.name}_{index:04d}{ENDING}") for index in range(len(case.hounsfield))
         }
         kept |= set() if case.counts is None else {Path(dataset.LABELS, f"{case.source.name}{ENDING}")}
-        if case.source.pseudo_labels:
-            kept |= {
-                Path(dataset.PSEUDO_LABELS, f"{case.source.name}{ending}") for ending in (ENDING, ".json")
-            }
+        for own, used in (
+            (dataset.PSEUDO_LABELS, case.source.pseudo_labels),
+            (dataset.PARTIAL, case.counts is not None),
+        ):
+            kept |= {Path(own, f"{case.source.name}{ending}") for ending in (ENDING, ".json") if used}
     for file in folder.glob("*/*"):
         if file.relative_to(folder) not in kept:
             file.unlink()
 
 
-def _annotation(
+def _layers(
     case: SourceCase, label_maps: list[Labels | None], grid: Grid, names: Names, sources: Sources
-) -> Labels:
-    """All that a case's label files say together."""
+) -> list[Labels]:
+    """What each of a case's label files says."""
     layers, several = list[Labels](), len(case.labels) > 1
     for source, label_map in zip(case.label_sources, label_maps, strict=True):
         labels = read_labels(source, names, grid, True, sources.orientation, label_map)
@@ -201,10 +207,7 @@ def _annotation(
         else:
             mark_unannotated(labels, names, source, sources.sparse, case.slices)
         layers.append(labels)
-    labels = reduce(partial(laid_over, names=names), layers)
-    if sources.keep_every:
-        keep_every_nth_slice(labels.volume, sources.keep_every, names.ignore)
-    return labels
+    return layers
 
 
 def _channel_names(written: list[Converted], given: Sequence[str] | None, problems: Problems) -> list[str]:

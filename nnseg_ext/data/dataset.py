@@ -9,18 +9,23 @@ from os.path import expandvars
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from nnseg_ext.data.annotation import Annotation, undecided_table
+from nnseg_ext.data.artifacts import checksum, size_and_tail
 from nnseg_ext.data.case_table import CASES_TABLE, CaseNote, read_case_table
-from nnseg_ext.data.files import content_hash, digest, read_json, require_version, visible_entries
-from nnseg_ext.data.grid import Grid
+from nnseg_ext.data.files import digest, read_json, require_version, visible_entries, write_json
 from nnseg_ext.data.labels import read_labels
 from nnseg_ext.data.names import Names
-from nnseg_ext.data.volumes import Volume, read_scan
+from nnseg_ext.data.volumes import Volume, read_label_values, read_scan, write_volume
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.grid import Grid
 
 FORMAT_VERSION = 1
 ENDINGS = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".mha")
 LABELLED_IMAGES, LABELS, UNLABELLED_IMAGES = "imagesTr", "labelsTr", "imagesUnlabeled"
-PSEUDO_LABELS = "pseudoLabels"
+PSEUDO_LABELS, PARTIAL = "pseudoLabels", "labelsPartial"
+PARTIAL_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -56,17 +61,16 @@ def user_names(description: dict[str, Any]) -> Names:
     )
 
 
-def _tail(file: Path) -> tuple[int, str]:
-    """A file's size and its last bytes."""
-    size = file.stat().st_size
-    with file.open("rb") as stream:
-        stream.seek(max(size - 2**16, 0))
-        return size, digest(stream.read())
-
-
-def _scan_signature(file: Path) -> object:
-    """gzip ends in a checksum of all that it holds, so only other files are read whole."""
-    return _tail(file) if file.suffix.lower() == ".gz" else content_hash(file)
+def write_annotation(folder: Path, case: str, ending: str, annotation: Annotation, grid: Grid) -> None:
+    """As nnU-Net's label file and, if voxels are decided for some structures only, as its codes too."""
+    write_volume(folder / LABELS / f"{case}{ending}", annotation.classes, grid)
+    codes, listing = folder / PARTIAL / f"{case}{ending}", folder / PARTIAL / f"{case}.json"
+    if annotation.partial:
+        write_volume(codes, annotation.codes, grid)
+        write_json(listing, {"format_version": PARTIAL_VERSION, "undecided": annotation.partial})
+    else:
+        for file in (listing, codes):
+            file.unlink(missing_ok=True)
 
 
 class Dataset:
@@ -106,6 +110,28 @@ class Dataset:
             .volume
         )
 
+    def annotation(self, case: Case, labels: Volume | None = None) -> Annotation:
+        """`labels` is what `read_labels` gave, if it was asked before."""
+        codes, ignore = (labels or self.read_labels(case)).voxels, self.names.ignore
+        for file in self.partial_files(case.name)[:1]:
+            # The label file wins, as a person may have corrected it.
+            partial = read_label_values(file, self.orientation).voxels.astype(np.uint8)
+            codes = np.where((codes == ignore) & (partial > ignore), partial, codes)
+        return Annotation(codes, self.undecided(case.name))
+
+    def undecided(self, case: str) -> np.ndarray:
+        """That of its annotation, without reading its voxels."""
+        partial = []
+        for listing in self.partial_files(case)[1:]:
+            require_version((content := read_json(listing)).get("format_version"), PARTIAL_VERSION, listing)
+            partial = content["undecided"]
+        return undecided_table(self.names.ignore, self.not_annotated(case), partial)
+
+    def partial_files(self, case: str) -> list[Path]:
+        """The codes of its annotation and their meanings, if it has voxels that are decided in part."""
+        files = [self.folder / PARTIAL / f"{case}{ending}" for ending in (self.ending, ".json")]
+        return files if all(file.exists() for file in files) else []
+
     def imported(self, case: str) -> tuple[Path, list[int]] | None:
         """Another tool's pseudo-labels for a case, and the classes that it knows."""
         listing = self.folder / PSEUDO_LABELS / f"{case}.json"
@@ -135,12 +161,12 @@ class Dataset:
     @cached_property
     def case_signatures(self) -> dict[str, str]:
         """Each changes with its case's content, and survives a copy to another machine."""
-        return self._signatures(_scan_signature)
+        return self._signatures(checksum)
 
     @cached_property
     def version_1_signatures(self) -> dict[str, str]:
         """As version 1 of a checkpoint's provenance has them. They can miss a change to a `.nii` scan."""
-        return self._signatures(_tail)
+        return self._signatures(size_and_tail)
 
     def _signatures(self, of_scan: Callable[[Path], object]) -> dict[str, str]:
         return {
@@ -149,7 +175,8 @@ class Dataset:
                     list(map(of_scan, case.images)),
                     case.label and digest(case.label.read_bytes()),
                     vars(case.note),
-                    *([content_hash(own[0]), own[1]] if (own := self.imported(name)) else ()),
+                    *map(checksum, self.partial_files(name)),
+                    *([checksum(own[0]), own[1]] if (own := self.imported(name)) else ()),
                 ]
             )
             for name, case in self.cases.items()

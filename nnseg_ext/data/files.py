@@ -3,22 +3,19 @@
 import errno
 import hashlib
 import json
-import pickle
 import secrets
 import shutil
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from nnseg_ext.errors import DiskFullError, InputError
 
-DRAFT, RECORDS = ".partial", ".records"
+DRAFT = ".partial"
 FULL_BYTES = 2**20
-_NOTHING = object()
 
-Result = TypeVar("Result")
 Readable = Path | zipfile.Path
 
 
@@ -57,27 +54,6 @@ def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
-
-
-def remembered(file: Path, source: Any, compute: Callable[[], Result]) -> Result:
-    """What `compute` gave before for the same `source`, so that a command which was cut off can go on."""
-    if (result := recalled(file, source, _NOTHING)) is not _NOTHING:
-        return result
-    # `compute` may replace files that the record vouches for.
-    file.unlink(missing_ok=True)
-    result = compute()
-    with staged(file) as draft:
-        draft.write_bytes(digest(source).encode() + pickle.dumps(result))
-    return result
-
-
-def recalled(file: Path, source: Any, default: Any = None) -> Any:
-    """What `remembered` has kept for this `source`, or else `default`."""
-    if not file.exists():
-        return default
-    key = digest(source).encode()
-    with file.open("rb") as stream:
-        return pickle.load(stream) if stream.read(len(key)) == key else default
 
 
 def visible_entries(folder: Path) -> list[Path]:

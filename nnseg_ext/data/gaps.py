@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnseg_ext.data.grid import bounding_box, grown, relative
 from nnseg_ext.data.labels import Labels
+from nnseg_ext.geometry.grid import bounding_box, grown, relative
 
 PLANES = ("axial", "coronal", "sagittal")
 # Anatomy tapers. It does not end within a quarter of its own width, at most of its largest area.

@@ -10,9 +10,9 @@ import nibabel as nib
 import numpy as np
 
 from nnseg_ext.data.formats import itk_files, nifti
-from nnseg_ext.data.grid import Grid, check_shape
 from nnseg_ext.data.volumes import Volume, as_volume, read_volume
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.grid import Grid, check_shape
 
 SUBJECT = "The scan"
 

@@ -12,12 +12,12 @@ from nnseg_ext.data.case_table import CaseNote
 from nnseg_ext.data.formats import dicom, mask_folder, rtstruct, slicer
 from nnseg_ext.data.formats.mask_folder import Masks
 from nnseg_ext.data.formats.segments import Piece, Segment, Spellings, Wanted, joined, misplaced
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.legend import in_own_values
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.spelling import loose, plain, slug, typed
 from nnseg_ext.data.volumes import Volume, ending, is_dicom, laid_on, read_grid, read_label_values
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.grid import Grid
 
 LabelSource = Path | Masks
 

@@ -1,12 +1,11 @@
 """Several label files for one scan, each laid over the ones before it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from nnseg_ext.data.annotation import Annotation
 from nnseg_ext.data.labels import Labels, LabelSource
 from nnseg_ext.data.names import Names
-from nnseg_ext.data.volumes import Volume
 
 
 @dataclass(frozen=True)
@@ -18,20 +17,22 @@ class Correction:
     """Those that there were when it was written."""
 
 
-def laid_over(earlier: Labels, later: Labels, names: Names) -> Labels:
-    """The later labels win wherever they are annotated, except for structures that they did not annotate."""
-    below, above, ignore = earlier.volume.voxels, later.volume.voxels, names.ignore
-    unknown = set(earlier.not_annotated) & set(later.not_annotated)
-    only_earlier, only_later = (set(each.not_annotated) - unknown for each in (later, earlier))
-    shows_through = (above == 0) & np.isin(below, [names.classes[name] for name in only_earlier])
-    classes = np.where((above == ignore) | shows_through, below, above)
-    # A voxel is background only if it was looked at for every structure.
-    unseen = ((below == ignore) & bool(only_earlier)) | ((above == ignore) & bool(only_later))
-    notices = [*earlier.notices, *later.notices]
-    if (unseen := unseen & (classes == 0)).any():
-        classes[unseen] = ignore
-        notices.append("slices that were drawn for some structures only teach those, and no background")
-    if ((below != ignore) & (below != classes)).any():
-        notices.append("its label files disagree, and the later one wins")
-    not_annotated = [name for name in names.structures if name in unknown]
-    return Labels(Volume(classes, later.volume.grid), not_annotated, notices)
+def laid_over(layers: Sequence[Labels], names: Names) -> tuple[Annotation, list[str]]:
+    """Each file wins whatever it decided. Also gives the notices for the user."""
+    annotation, *later = (
+        Annotation.of(each.volume.voxels, names.ignore, [names.classes[name] for name in each.not_annotated])
+        for each in layers
+    )
+    notices = [notice for each in layers for notice in each.notices]
+    for layer in later:
+        annotation, disagree = annotation.under(layer)
+        notices += ["its label files disagree, and the later one wins"] * disagree
+    if annotation.partial:
+        notices.append("slices that were drawn for some structures only say nothing about the others")
+    if overlapped := [
+        name for name, label in names.classes.items() if any(label in e.overlapped for e in layers)
+    ]:
+        notices.append(
+            f"a voxel in two structures goes to the smaller, so these lose some: {', '.join(overlapped)}"
+        )
+    return annotation, list(dict.fromkeys(notices))

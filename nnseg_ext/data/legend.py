@@ -47,15 +47,15 @@ def in_own_values(names: Names, label_map: Path) -> tuple[Names, list[str]]:
     if all(set(values[name]) <= set(own) for name, own in names.structures.items()):
         # The two count alike, so values that only `names` knows keep their meaning.
         for name, own in names.structures.items():
-            rivals = [
+            similar = [
                 other
                 for other in legend.structures
                 if other not in meanings and legend.structures[other][0] in own
             ]
-            if rivals and not values[name]:
+            if similar and not values[name]:
                 raise InputError(
-                    f"{file}: it has '{rivals[0]}' where the names file has '{name}'. In the names file, "
-                    f"list '{rivals[0]}' as another name of '{name}', or under \"background\"."
+                    f"{file}: it has '{similar[0]}' where the names file has '{name}'. In the names file, "
+                    f"list '{similar[0]}' as another name of '{name}', or under \"background\"."
                 )
             values[name] = tuple(value for value in own if value in values[name] or value not in taken)
         values["background"] += tuple(set(names.background) - taken)

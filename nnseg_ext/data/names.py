@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.names_files import read_entries
 from nnseg_ext.data.spelling import SIDES, loose, plain, slug, typed, words
 from nnseg_ext.data.volumes import Volume, read_label_values
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.grid import Grid
 
 MAX_STRUCTURES = 250
 MAX_VALUE = 65535
@@ -97,15 +97,15 @@ class Names:
             alike[loose(spelling)].add(meaning)
         meanings = {}
         for name, *others in held:
-            rivals = {plain(other) for other, *_ in held if loose(other) == loose(name)} - {plain(name)}
+            similar = {plain(other) for other, *_ in held if loose(other) == loose(name)} - {plain(name)}
             if plain(name) in self.spellings:
                 meanings[name] = self.spellings[plain(name)]
-            elif rivals & self.spellings.keys():
+            elif similar & self.spellings.keys():
                 continue
-            elif (found := alike.get(loose(name))) and (rivals or len(found) > 1):
+            elif (found := alike.get(loose(name))) and (similar or len(found) > 1):
                 raise InputError(
                     f"{source}: '{name}' differs in punctuation alone from "
-                    f"{', '.join(sorted(rivals | found))}. Spell each structure the same here and in the "
+                    f"{', '.join(sorted(similar | found))}. Spell each structure the same here and in the "
                     "names file."
                 )
             elif found := found or next(

@@ -24,8 +24,13 @@ RECEIPTS = ".receipts"
 
 def set_aside(path: Path) -> Path:
     """Rename a file or a folder to `NAME.outdatedN`."""
-    names = (Path(f"{path}.outdated{number}") for number in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists() and not name.is_symlink()))
+    return path.rename(free_name(Path(f"{path}.outdated")))
+
+
+def free_name(stem: Path) -> Path:
+    """With the lowest number that nothing has yet."""
+    names = (Path(f"{stem}{number}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists() and not name.is_symlink())
 
 
 def is_set_aside(path: Path) -> bool:

@@ -9,10 +9,10 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import Sources
 from nnseg_ext.data.volumes import Volume, write_volume
+from nnseg_ext.geometry.grid import Grid
 
 # Name: value, HU, centre and radii in mm towards the right, the front and the head. Later ones lie on top.
 ORGANS = {
@@ -76,14 +76,14 @@ def _bowel_path(random: np.random.Generator) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Cohort:
+class Phantoms:
     sources: Sources
     names: Path
     test_images: Path
     test_labels: Path
 
     @classmethod
-    def at(cls, folder: Path) -> "Cohort":
+    def at(cls, folder: Path) -> "Phantoms":
         names, unlabeled = folder / "names.json", next(folder.glob("unlabeled"), None)
         sources = Sources(
             folder / "images", folder / "labels", names, unlabeled, slices=folder / "slices.json"
@@ -93,7 +93,7 @@ class Cohort:
 
 def write_cohort(
     folder: Path, full: int, sparse: int, unlabelled: int, test: int, spacing: float = 4.0, every: int = 6
-) -> Cohort:
+) -> Phantoms:
     """Write phantoms as a user would bring them. Sparse ones are labelled on one slice in `every`."""
     roles = ["full"] * full + ["sparse"] * sparse + ["unlabelled"] * unlabelled + ["test"] * test
     slices = {}
@@ -112,4 +112,4 @@ def write_cohort(
     values = {name: group[0] for name, group in NAMES.structures.items()}
     (folder / "names.json").write_text(json.dumps(values, indent=2))
     (folder / "slices.json").write_text(json.dumps(slices))
-    return Cohort.at(folder)
+    return Phantoms.at(folder)

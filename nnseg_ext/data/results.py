@@ -6,9 +6,9 @@ from typing import Literal
 from nnseg_ext.data.formats import rtstruct, slicer
 from nnseg_ext.data.formats.dicom_series import Series
 from nnseg_ext.data.names import Names
-from nnseg_ext.data.straightening import Straightening
 from nnseg_ext.data.volumes import Volume, is_dicom, write_volume
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.straightening import Straightening
 
 Format = Literal["nifti", "nrrd", "seg.nrrd", "dicom-seg", "rtstruct"]
 ENDINGS: dict[Format, str] = {

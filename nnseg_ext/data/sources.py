@@ -12,7 +12,6 @@ from nnseg_ext.data.case_table import CaseNote, read_case_table
 from nnseg_ext.data.discovery import Scan, find_labelled, find_scans, require_labels, skip_series
 from nnseg_ext.data.files import digest
 from nnseg_ext.data.formats.dicom_series import series_layout
-from nnseg_ext.data.grid import axis_directions
 from nnseg_ext.data.inventory import Inventory, skip_beside_slices
 from nnseg_ext.data.labels import LabelSource, is_dicom_label, label_files, names_in, structure_names
 from nnseg_ext.data.layers import Correction
@@ -20,8 +19,9 @@ from nnseg_ext.data.legend import legend_file
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.pairing import pair
 from nnseg_ext.data.sparse import SliceList, read_slice_lists
-from nnseg_ext.data.volumes import data_file, is_dicom, stamps
+from nnseg_ext.data.volumes import data_file, is_dicom
 from nnseg_ext.errors import InputError, Problems
+from nnseg_ext.geometry.grid import axis_directions
 
 _UID = re.compile(r"\d+(\.\d+){5,}")
 
@@ -97,10 +97,6 @@ class SourceCase:
     def files(self) -> list[Path]:
         labels = [label_files(source) for source in (*self.label_sources, self.pseudo_labels) if source]
         return [*self.images, *(file for own in labels for file in (*own, legend_file(own[0])) if file)]
-
-    def stamps(self) -> list[str]:
-        """Changes when one of its files is written again."""
-        return stamps(self.files())
 
 
 def gather(sources: Sources, problems: Problems) -> tuple[Names, list[SourceCase]]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import SourceCase
+from nnseg_ext.geometry.grid import Grid
 from nnseg_ext.progress import print_table
 
 log = logging.getLogger(__name__)

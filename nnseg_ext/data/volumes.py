@@ -1,8 +1,8 @@
 """Reading and writing image files."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,11 @@ import nibabel as nib
 import numpy as np
 from isal import isal_zlib
 
-from nnseg_ext.data.files import staged, stamp, visible_entries
+from nnseg_ext.data.files import staged, visible_entries
 from nnseg_ext.data.formats import itk_files, nifti
 from nnseg_ext.data.formats.dicom_series import Series
-from nnseg_ext.data.grid import Box, Grid, bounding_box, whole
-from nnseg_ext.errors import InputError
+from nnseg_ext.errors import InputError, unreadable
+from nnseg_ext.geometry.grid import Box, Grid, bounding_box, whole
 
 ENDINGS = (*nifti.ENDINGS, *itk_files.ENDINGS)
 # Air and fat, which even a clipped CT is full of. MRI and offset or rescaled CT have none, padding aside.
@@ -66,12 +66,10 @@ def data_file(file: Path) -> Path:
         return (nifti if ending(file) in nifti.ENDINGS else itk_files).data_file(file)
 
 
-def stamps(sources: Iterable[Path]) -> list[str]:
-    """Of every file that is read for these scans or labels."""
+def files_of(sources: Iterable[Path]) -> list[Path]:
+    """Every file that is read for these scans or labels."""
     files = [file for source in sources for file in visible_entries(source) or [source] if file.is_file()]
-    return [
-        stamp(each) for file in files for each in dict.fromkeys([file, data_file(file)]) if each.is_file()
-    ]
+    return [each for file in files for each in dict.fromkeys([file, data_file(file)]) if each.is_file()]
 
 
 def read_scan(files: Sequence[Path], orientation: str | None = None) -> Volume:
@@ -172,10 +170,5 @@ def _usable(grid: Grid, source: object) -> Grid:
     return grid
 
 
-@contextmanager
-def _reading(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except _READ_ERRORS as error:
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
-        raise InputError(f"{file}: cannot be read ({cause}). Copy or export it again.") from error
+def _reading(file: Path) -> AbstractContextManager[None]:
+    return unreadable(file, _READ_ERRORS, "cannot be read", "Copy or export it again.")

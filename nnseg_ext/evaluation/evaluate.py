@@ -8,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 
-from nnseg_ext.data.grid import axis_directions
 from nnseg_ext.data.labels import label_files
 from nnseg_ext.data.outputs import Output, output_folder
 from nnseg_ext.data.tables import table_text
@@ -21,6 +20,7 @@ from nnseg_ext.evaluation.report import write_report
 from nnseg_ext.evaluation.runs import Run, find_runs
 from nnseg_ext.evaluation.scores import Metric, score_case
 from nnseg_ext.evaluation.tolerances import tolerances
+from nnseg_ext.geometry.grid import axis_directions
 from nnseg_ext.progress import map_cases, print_table
 
 log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ from nnseg_ext.evaluation.runs import Run
 from nnseg_ext.evaluation.scores import DISTANCES, METRICS
 from nnseg_ext.evaluation.statistics import ALL, case_table, per_case
 from nnseg_ext.evaluation.tables import number
+from nnseg_ext.geometry.components import busiest_point
 from nnseg_ext.progress import map_cases
 from nnseg_ext.reports import planes, turntable
 from nnseg_ext.reports.page import picture_source
@@ -87,7 +88,7 @@ def _draw(board: Leaderboard, references: References, run: Run, case: str, kind:
     worst = scores["dice"].drop(ALL).idxmin()
     label = names.classes[worst]
     errors = ((truth == label) != (guess == label)) & (truth != names.ignore)
-    point = planes.busiest_point(errors if errors.any() else truth == label)
+    point = busiest_point(errors if errors.any() else truth == label)
     views = planes.three_planes(scan, shown, list(OUTCOMES.values()), point)
     # In 3D, only what was predicted there marks the unannotated part.
     solid = np.where((shown == UNANNOTATED) & (guess == 0), 0, shown)

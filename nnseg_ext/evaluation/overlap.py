@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnseg_ext.data.grid import bounding_box
+from nnseg_ext.data.annotation import Annotation
+from nnseg_ext.geometry.grid import bounding_box
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,11 @@ def count_overlaps(
         label: Overlap(int(counted[label, label]), int(counted[label].sum()), int(counted[:, label].sum()))
         for label in range(1, ignore)
     }
+
+
+def annotated_overlaps(truth: Annotation, prediction: np.ndarray) -> dict[int, Overlap]:
+    """Each class on the voxels that were decided for it."""
+    return count_overlaps(truth.reference_for(prediction), prediction, truth.ignore, truth.not_annotated)
 
 
 def mean_of_defined(scores: list[float]) -> float:

@@ -10,7 +10,6 @@ import numpy as np
 
 from nnseg_ext.data.case_table import CASES_TABLE, CaseNote, read_case_table
 from nnseg_ext.data.discovery import find_labelled, find_labels
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.labels import (
     Labels,
     LabelSource,
@@ -28,6 +27,7 @@ from nnseg_ext.data.sources import may_identify, numbered, patient_of
 from nnseg_ext.data.sparse import SliceList, mark_unannotated, read_slice_lists
 from nnseg_ext.data.volumes import is_dicom, read_grid, read_label_values
 from nnseg_ext.errors import InputError, Problems
+from nnseg_ext.geometry.grid import Grid
 from nnseg_ext.progress import map_cases
 
 log = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from nnseg_ext.data.grid import bounding_box
 from nnseg_ext.data.labels import Labels
 from nnseg_ext.data.names import Names
-from nnseg_ext.data.straightening import Straightening
 from nnseg_ext.evaluation.overlap import Overlap, count_overlaps
 from nnseg_ext.evaluation.surface import SurfaceScores, surface_scores
+from nnseg_ext.geometry.grid import bounding_box
+from nnseg_ext.geometry.straightening import Straightening
 
 Status = Literal["found", "missed", "false positive", "both empty", "no file"]
 Metric = Literal["dice", "precision", "recall", "nsd", "hd95", "assd"]

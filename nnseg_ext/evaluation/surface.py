@@ -12,7 +12,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 from surface_distance.lookup_tables import create_table_neighbour_code_to_surface_area
 
-from nnseg_ext.data.grid import bounding_box
+from nnseg_ext.geometry.grid import bounding_box
 
 # A k-d tree answers one query in about the time that a distance transform spends on this many voxels.
 NEAR_QUERY_VOXELS, FAR_QUERY_VOXELS = 15, 300

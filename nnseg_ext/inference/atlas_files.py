@@ -6,17 +6,17 @@ import nibabel as nib
 import numpy as np
 
 from nnseg_ext.data.files import visible_entries
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.outputs import output_folder
-from nnseg_ext.data.straightening import Straightening
 from nnseg_ext.data.volumes import Volume, write_volume
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.frame import Frame
+from nnseg_ext.geometry.grid import Grid
+from nnseg_ext.geometry.straightening import Straightening
 from nnseg_ext.inference.folder import open_model
-from nnseg_ext.inference.model import Experts
+from nnseg_ext.inference.model import Experts, ScanCache
 from nnseg_ext.inference.predict import read_like_training
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.networks.devices import choose_device
-from nnseg_ext.planning.frame import Frame
 from nnseg_ext.planning.plans import LOCATOR
 
 
@@ -27,7 +27,21 @@ def write_atlas(
     device: str | None = None,
     orientation: str | None = None,
 ) -> list[Path]:
-    """Write each organ's probabilities: in their usual places, or placed on a scan and on its grid."""
+    """Write each organ's probabilities: in their usual places, or placed on a scan and on its grid.
+
+    Args:
+        model: A model folder or an exported file.
+        output: A new or empty folder.
+        scan: One file or DICOM folder for each channel.
+        device: `cuda`, `mps` or `cpu`. By default the best one present.
+        orientation: Where the scan's stored axes point, such as `LPS`, if its header does not say.
+
+    Returns:
+        One file for each organ.
+
+    Raises:
+        InputError: The model has no atlas, the scan cannot be used, or `output` is not empty.
+    """
     if output.is_file() or visible_entries(output):
         raise InputError(f"{output} is not empty. Choose another folder.")
     with open_model(model) as stored:
@@ -42,7 +56,9 @@ def write_atlas(
             way = Straightening.of(volume.grid)
             locator = trained.segmenter(LOCATOR, Options(choose_device(device), mirror=False))
             placements = (
-                Experts(locator, atlas, {}).locate(Volume(way.scan(volume.voxels), way.grid)).placements
+                Experts(locator, atlas, {})
+                .locate(ScanCache(Volume(way.scan(volume.voxels), way.grid)))
+                .placements
             )
     anchor = max(atlas.maps, key=lambda label: atlas.maps[label].volume)
 

@@ -2,13 +2,14 @@
 
 import os
 import pickle
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from nnseg_ext.data.files import staged
+from nnseg_ext.data.files import staged, stamp
 from nnseg_ext.errors import InputError
 
 FINAL, BEST, LATEST = "checkpoint_final.pth", "checkpoint_best.pth", "checkpoint_latest.pth"
@@ -61,3 +62,13 @@ def read_checkpoint(file: Path) -> dict[str, Any]:
         raise InputError(
             f"{file}: damaged, or holds more than weights and numbers. Copy it again."
         ) from error
+
+
+def provenance(checkpoint: Path) -> dict[str, Any]:
+    """What our trainers add: a `version`, the `run` and what it was `made_from`."""
+    return _provenance(checkpoint, stamp(checkpoint))
+
+
+@lru_cache(maxsize=1024)
+def _provenance(checkpoint: Path, _stamp: str) -> dict[str, Any]:
+    return read_checkpoint(checkpoint)["init_args"].get("nnseg", {})

@@ -10,12 +10,12 @@ import torch
 from nnseg_ext.data.dataset import user_names
 from nnseg_ext.data.files import read_json, staged, write_json
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.resampling import CPU
 from nnseg_ext.inference import folder
 from nnseg_ext.inference.checkpoints import FINAL
 from nnseg_ext.inference.segmenter import Options
-from nnseg_ext.networks.build import NETWORKS
+from nnseg_ext.networks.catalogue import is_nnunets
 from nnseg_ext.planning.plans import ISOTROPIC
-from nnseg_ext.planning.resampling import CPU
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +50,10 @@ def _check(stored: folder.Stored, model: Path) -> None:
     user_names(read_json(stored.root / folder.DESCRIPTION))
     for name in trained.configurations:
         try:
-            networks = trained.segmenter(name, Options(CPU, exact=True)).window.networks
+            trained.segmenter(name, Options(CPU, exact=True))
         except InputError as error:
             raise InputError(f"{model}: {name}: {error}") from error
-        if not all(weight.isfinite().all() for network in networks for weight in network.parameters()):
+        if not all(weight.isfinite().all() for fold in trained.weights(name) for weight in fold.values()):
             raise InputError(f"{model}: the weights of {name} are damaged. Copy the model again.")
 
 
@@ -79,13 +79,15 @@ def _write_archive(stored: folder.Stored, file: Path) -> None:
 
 def _write_stock(stored: folder.Stored, target: Path) -> None:
     trained = stored.trained
-    configuration = trained.plans.configuration(ISOTROPIC)
-    network = configuration["architecture"]["network_class_name"]
-    if not trained.configurations or network not in (NETWORKS["unet"], NETWORKS["resenc"]):
+    configuration = trained.plans.configurations[ISOTROPIC]
+    if not trained.configurations or not is_nnunets(configuration):
         raise InputError(
             "This model's generalist is none of nnU-Net's own networks. Export it without --stock."
         )
-    write_json(target / "plans.json", trained.plans.content | {"configurations": {ISOTROPIC: configuration}})
+    write_json(
+        target / "plans.json",
+        trained.plans.to_json() | {"configurations": {ISOTROPIC: configuration.to_json()}},
+    )
     write_json(target / "dataset.json", read_json(stored.root / folder.DESCRIPTION))
     (target / folder.CARD).write_bytes((stored.root / folder.CARD).read_bytes())
     for fold, weights in zip(stored.manifest["folds"], trained.weights(ISOTROPIC), strict=True):
@@ -93,7 +95,7 @@ def _write_stock(stored: folder.Stored, target: Path) -> None:
             "network_weights": weights,
             "trainer_name": "nnUNetTrainer",
             "init_args": {"configuration": ISOTROPIC},
-            "inference_allowed_mirroring_axes": trained.plans.recipe(ISOTROPIC).mirror_axes or None,
+            "inference_allowed_mirroring_axes": trained.plans.recipes[ISOTROPIC].mirror_axes or None,
         }
         (target / f"fold_{int(fold) if fold != 'all' else fold}").mkdir()
         torch.save(checkpoint, target / f"fold_{fold}" / FINAL)

@@ -5,7 +5,7 @@ import logging
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,12 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 
 from nnseg_ext.atlas.atlas import Atlas
+from nnseg_ext.data.artifacts import checksum
 from nnseg_ext.data.files import (
     Readable,
     digest,
     read_json,
     require_version,
-    stamp,
     visible_entries,
 )
 from nnseg_ext.data.names import Names
@@ -30,8 +30,8 @@ from nnseg_ext.inference.checkpoints import fold_folders
 from nnseg_ext.inference.model import Composition, Experts, Model, Predictor
 from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.networks.build import Weights
-from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, REFINER, Plans
-from nnseg_ext.planning.preprocessing import Preprocessor
+from nnseg_ext.planning.catalogue import graph
+from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, Plans
 
 log = logging.getLogger(__name__)
 
@@ -55,43 +55,28 @@ class Trained:
 
     @property
     def configurations(self) -> list[str]:
-        """The generalist is kept even where it lost, for `nnseg export --stock`."""
-        if self.plans.pipeline.method == "classical":
-            return []
-        guided = [LOCATOR, *map(self.plans.expert_configuration, self.parts.experts)] if self.atlas else []
-        return list(dict.fromkeys([self.parts.base, ISOTROPIC, *guided]))
+        """Even where they lost, the generalist stays for `export --stock` and the locator for the atlas."""
+        return self.networks_of([self.parts.base, ISOTROPIC, *[LOCATOR] * bool(self.plans.pipeline.experts)])
+
+    def networks_of(self, stages: Sequence[str]) -> list[str]:
+        """The configurations that these stages and the model's experts predict with."""
+        kinds, names = graph(self.plans), [*stages, *map(self.plans.expert_configuration, self.parts.experts)]
+        return list(dict.fromkeys(own for name in names for own in kinds[name].weights_to_predict(name)))
 
     def segmenter(self, configuration: str, options: Options) -> Segmenter:
         return Segmenter.planned(self.plans, configuration, self.weights(configuration), options)
 
-    def predictor(self, options: Options) -> Predictor:
-        if self.configurations or self.atlas is None:
-            return self.model(options)
-        from nnseg_ext.inference.classical import ClassicalModel  # Loads parts of SciPy that are slow to.
-
-        preprocessor = Preprocessor(self.plans.configuration(ISOTROPIC), self.plans.intensities)
-        hounsfield = self.plans.pipeline.hounsfield
-        return ClassicalModel(self.names, hounsfield, preprocessor, self.atlas, self.parts.largest_component)
-
     def model(self, options: Options) -> Model:
-        parts, experts = self.parts, None
-        if self.atlas is not None:
+        plans, parts, experts = self.plans, self.parts, None
+        if self.atlas is not None and (parts.experts or parts.skips):
             networks = {
-                self.names.classes[organ]: self.segmenter(self.plans.expert_configuration(organ), options)
+                self.names.classes[organ]: self.segmenter(plans.expert_configuration(organ), options)
                 for organ in parts.experts
             }
-            experts = Experts(
-                self.segmenter(LOCATOR, Options(options.device, False, options.exact)), self.atlas, networks
-            )
-        return Model(
-            self.names,
-            self.plans.pipeline.hounsfield,
-            self.segmenter(parts.base, options),
-            experts,
-            parts.largest_component,
-            skips=parts.skips and not options.exact,
-            first_stage=self.segmenter(ISOTROPIC, options) if parts.base == REFINER else None,
-        )
+            experts = Experts(self.segmenter(LOCATOR, replace(options, mirror=False)), self.atlas, networks)
+        base = graph(plans)[parts.base].load(self, parts.base, options)
+        skips = parts.skips and not options.exact
+        return Model(self.names, plans.pipeline.hounsfield, base, experts, parts.largest_component, skips)
 
 
 def weights_name(configuration: str, fold: object) -> str:
@@ -195,7 +180,7 @@ def _read(root: Readable, source: Path) -> Stored:
         return [safetensors.torch.load(checked(weights_name(name, fold))) for fold in manifest["folds"]]
 
     atlas = None
-    if plans.pipeline.experts or plans.pipeline.method == "classical":
+    if any(kind.has_atlas for kind in graph(plans).values()):
         checked(ATLAS)
         atlas = Atlas.load(root / ATLAS)
     parts = Composition.model_validate(manifest["composition"])
@@ -208,8 +193,8 @@ def load_model(source: Path, options: Options) -> tuple[Predictor, str]:
         from nnseg_ext.inference.stock import StockModel  # Loads nnU-Net's readers, which is slow.
 
         model = StockModel(source, options)
-        return model, digest(list(map(stamp, model.checkpoints)))
+        return model, digest(list(map(checksum, model.checkpoints)))
     if source.is_dir() and not (source / MANIFEST).is_file():
         raise InputError(f"{source} is no model: it has neither {MANIFEST} nor a fold of nnU-Net's.")
     with open_model(source) as stored:
-        return stored.trained.predictor(options), digest(stored.manifest)
+        return stored.trained.model(options), digest(stored.manifest)

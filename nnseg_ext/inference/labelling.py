@@ -1,18 +1,21 @@
 """From logits to labels on the scan's grid, and the fusion of experts with the generalist."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 import torch
 
-from nnseg_ext.data.grid import Box, whole
-from nnseg_ext.planning.frame import Frame
+from nnseg_ext.geometry.frame import Frame
+from nnseg_ext.geometry.grid import Box, whole
 
 BLOCK = (12, 32, 32)
 # A class whose logit is this far behind the best in all of a block is not interpolated there.
 OUT_OF_REACH = 2.0
+
+Receiver = Callable[[str, np.ndarray], None]
+"""Takes a structure's name and its probabilities on the scan's grid, one structure at a time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,12 +84,12 @@ def _layers(slabs: Iterable[torch.Tensor]) -> Iterator[tuple[int, torch.Tensor]]
 
 def _label_block(logits: torch.Tensor, frame: Frame, box: Box, result: Labelling) -> None:
     behind = logits - logits.amax(dim=0)
-    rivals = (behind.flatten(1).amax(dim=1) > -OUT_OF_REACH).nonzero()[:, 0].tolist()
-    if rivals in ([], [0]):
+    candidates = (behind.flatten(1).amax(dim=1) > -OUT_OF_REACH).nonzero()[:, 0].tolist()
+    if candidates in ([], [0]):
         return
-    fine, target = frame.to_scan(logits[rivals], box)
-    best, classes = fine[0], torch.full_like(fine[0], rivals[0], dtype=torch.uint8)
-    for label, values in zip(rivals[1:], fine[1:], strict=True):
+    fine, target = frame.to_scan(logits[candidates], box)
+    best, classes = fine[0], torch.full_like(fine[0], candidates[0], dtype=torch.uint8)
+    for label, values in zip(candidates[1:], fine[1:], strict=True):
         # Classes rise, so the maximum lets a winner replace all earlier ones. It is far faster than argmax.
         torch.maximum(classes, (values > best).view(torch.uint8) * label, out=classes)
         best = torch.maximum(best, values)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from nnseg_ext.data.grid import axis_directions
 from nnseg_ext.data.in_memory import SUBJECT, to_volume
 from nnseg_ext.data.volumes import joined_channels
 from nnseg_ext.errors import InputError, enough_memory
+from nnseg_ext.geometry.grid import axis_directions
 from nnseg_ext.inference.folder import load_model
 from nnseg_ext.inference.predict import assumed_orientation, check_like_training, orient, segment
 from nnseg_ext.inference.segmenter import Options

@@ -2,33 +2,53 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from nnseg_ext.atlas.atlas import Atlas, Placement
 from nnseg_ext.atlas.organs import find_organs
-from nnseg_ext.data.components import class_boxes, keep_largest_pieces
-from nnseg_ext.data.grid import Box, bounding_box, grown, whole
+from nnseg_ext.data.frozen import Strict
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import Volume
-from nnseg_ext.inference.labelling import Claim, Labelling, fuse, label_scan, spread
-from nnseg_ext.inference.refining import refine
+from nnseg_ext.geometry.components import class_boxes, keep_largest_components
+from nnseg_ext.geometry.frame import Frame
+from nnseg_ext.geometry.grid import Box, bounding_box, grown
+from nnseg_ext.geometry.resampling import CPU
+from nnseg_ext.inference.labelling import Claim, Labelling, Receiver, fuse, spread
 from nnseg_ext.inference.segmenter import Segmenter, on_device_or_host
-from nnseg_ext.planning.frame import Frame
-from nnseg_ext.planning.preprocessing import Prepared
-from nnseg_ext.planning.resampling import CPU
-from nnseg_ext.planning.settings import Strict
+from nnseg_ext.planning.preprocessing import Prepared, Preprocessor
 
 # The base network looks this many of the locator's voxels beyond what that saw.
 SKIP_MARGIN = 4
 # Where the locator missed an organ, the base network must find it in this share of its expert's claim.
 CONFIRMED_SHARE = 0.1
 
-Receiver = Callable[[str, np.ndarray], None]
-"""Takes a structure's name and its probabilities on the scan's grid, one structure at a time."""
+Result = TypeVar("Result")
+
+
+class Labeller(Protocol):
+    """What labels every structure that has no expert."""
+
+    @property
+    def preprocessor(self) -> Preprocessor: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def prepare(self, scan: Volume, home: torch.device = CPU) -> Prepared: ...
+
+    def labelling(
+        self,
+        prepared: Prepared,
+        box: Box | None,
+        wanted: dict[int, str],
+        soft: bool,
+        receive: Receiver | None,
+    ) -> Labelling:
+        """On the scan's grid. It need not look beyond `box`, and `receive` gets the `wanted` structures."""
+        ...
 
 
 class Predictor(Protocol):
@@ -36,7 +56,7 @@ class Predictor(Protocol):
     def names(self) -> Names: ...
 
     @property
-    def hounsfield(self) -> list[bool]:
+    def hounsfield(self) -> Sequence[bool]:
         """For each channel, whether all training scans were in Hounsfield units."""
         ...
 
@@ -64,7 +84,7 @@ class Composition(Strict):
 
 
 @dataclass(frozen=True, eq=False)
-class Sighting:
+class Localization:
     """What the locator saw in a scan."""
 
     classes: np.ndarray
@@ -82,128 +102,116 @@ class Sighting:
             for side, scale, length in zip(seen, scales, frame.shape, strict=True)
         )
 
-    def confirmed(self, claims: Iterable[Claim], overview: Callable[[], np.ndarray]) -> list[Claim]:
-        """Those that the locator backs or else `overview`, which gives the base network's classes."""
-        return [
-            claim
-            for claim in claims
-            if not self.placements[claim.label].doubt or _is_confirmed(claim, overview())
-        ]
-
 
 @dataclass
-class Preparer:
-    """Gives one scan on a network's grid, and resamples it once for all networks that share a grid."""
+class ScanCache:
+    """What has been worked out for one scan, so that networks and models which share it do so once."""
 
     scan: Volume
     home: torch.device = CPU
-    _by_spacing: dict[tuple[float, ...], Prepared] = field(default_factory=dict)
+    _kept: dict[object, Any] = field(default_factory=dict)
 
-    def __call__(self, network: Segmenter) -> Prepared:
-        spacing = tuple(network.preprocessor.configuration["spacing"])
-        if spacing not in self._by_spacing:
-            self._by_spacing[spacing] = network.prepare(self.scan, self.home)
-        return self._by_spacing[spacing]
+    def on(self, home: torch.device) -> "ScanCache":
+        if home != self.home:
+            self.home, self._kept = home, {}
+        return self
+
+    def kept(self, key: object, compute: Callable[[], Result]) -> Result:
+        if key not in self._kept:
+            self._kept[key] = compute()
+        return self._kept[key]
+
+    def prepared(self, network: Labeller) -> Prepared:
+        own = network.preprocessor.configuration
+        grid = own.spacing, own.normalization_schemes, own.use_mask_for_norm
+        return self.kept(grid, lambda: network.prepare(self.scan, self.home))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Experts:
     locator: Segmenter
     atlas: Atlas
     networks: dict[int, Segmenter]
     """By class."""
 
-    def locate(self, scan: Volume, home: torch.device = CPU) -> Sighting:
-        prepared = self.locator.prepare(scan, home)
-        classes = self.locator.classes(prepared)
-        organs = find_organs(classes, prepared.frame, list(self.atlas.maps))
-        return Sighting(classes, prepared.frame, self.atlas.place(organs))
+    def locate(self, cache: ScanCache) -> Localization:
+        def compute() -> Localization:
+            prepared = cache.prepared(self.locator)
+            classes = self.locator.classes(prepared)
+            organs = find_organs(classes, prepared.frame, list(self.atlas.maps))
+            return Localization(classes, prepared.frame, self.atlas.place(organs))
 
-    def claims(
-        self, prepare: Preparer, placements: dict[int, Placement], labels: Sequence[int]
-    ) -> Iterator[Claim]:
+        return cache.kept(self, compute)
+
+    def claims(self, cache: ScanCache, labels: Sequence[int]) -> Iterator[Claim]:
         """An organ that was not placed makes no claim."""
         for label in labels:
-            if label in placements:
+            if placement := self.locate(cache).placements.get(label):
                 expert = self.networks[label]
-                if claim := expert.claim(prepare(expert), label, self.atlas.maps[label], placements[label]):
+                if claim := expert.claim(cache.prepared(expert), label, self.atlas.maps[label], placement):
                     yield claim
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Model:
     names: Names
-    hounsfield: list[bool]
-    base: Segmenter
+    hounsfield: Sequence[bool]
+    base: Labeller
     experts: Experts | None = None
     largest_component: list[str] = field(default_factory=list)
     skips: bool = False
-    first_stage: Segmenter | None = None
-    """Where the base is the second of two, the network that tells it where to look."""
     orient = None
 
     def segment(
-        self, scan: Volume, structures: Sequence[str] | None = None, receive: Receiver | None = None
+        self,
+        scan: Volume,
+        structures: Sequence[str] | None = None,
+        receive: Receiver | None = None,
+        cache: ScanCache | None = None,
     ) -> np.ndarray:
         """Only the networks that `structures` needs are run."""
         wanted = {self.names.classes[name]: name for name in structures or self.names.structures}
+        own = cache or ScanCache(scan)
         classes = on_device_or_host(
-            self.base.window.device, lambda home: self._segment(scan, wanted, receive, home)
+            self.base.device, lambda home: self._segment(own.on(home), wanted, receive)
         )
-        keep_largest_pieces(classes, (self.names.classes[name] for name in self.largest_component))
+        keep_largest_components(classes, (self.names.classes[name] for name in self.largest_component))
         return classes
 
-    def _segment(
-        self, scan: Volume, wanted: dict[int, str], receive: Receiver | None, home: torch.device
-    ) -> np.ndarray:
-        by_expert = [label for label in wanted if self.experts and label in self.experts.networks]
+    def _segment(self, cache: ScanCache, wanted: dict[int, str], receive: Receiver | None) -> np.ndarray:
+        experts, shape = self.experts, cache.scan.grid.shape
+        by_expert = [label for label in wanted if experts and label in experts.networks]
         by_base = {label: name for label, name in wanted.items() if label not in by_expert}
-        sighting = self.experts.locate(scan, home) if self.experts and (by_expert or self.skips) else None
-        base, prepare = Labelling.empty(scan.grid.shape, soft=bool(by_expert)), Preparer(scan, home)
-        box = None
+        base, box = Labelling.empty(shape, soft=bool(by_expert)), None
         if by_base:
-            prepared = prepare(self.base)
-            box = sighting.around(list(by_base), prepared.frame) if sighting and self.skips else None
-            base = self._label(prepared, box, by_base, bool(by_expert), receive)
+            prepared = cache.prepared(self.base)
+            box = (
+                experts.locate(cache).around(list(by_base), prepared.frame)
+                if experts and self.skips
+                else None
+            )
+            base = self.base.labelling(prepared, box, by_base, bool(by_expert), receive)
             if box and _reaches_inner_face(base.classes, by_base, prepared.frame, box):
-                base, box = self._label(prepared, None, by_base, bool(by_expert), receive), None
+                base, box = self.base.labelling(prepared, None, by_base, bool(by_expert), receive), None
 
-        claims: list[Claim] = []
-        if self.experts and sighting:
-            saw_all = bool(by_base) and box is None
-            overview = cache(
-                lambda: (base if saw_all else self._label(prepare(self.base), None, {}, False, None)).classes
-            )
-            claims = sighting.confirmed(
-                self.experts.claims(prepare, sighting.placements, by_expert), overview
-            )
+        def overview() -> np.ndarray:
+            """The base's classes over the whole scan."""
+            if by_base and box is None:
+                return base.classes
+            return cache.kept(
+                self, lambda: self.base.labelling(cache.prepared(self.base), None, {}, False, None)
+            ).classes
+
+        claims = [
+            claim
+            for claim in (experts.claims(cache, by_expert) if experts else ())
+            if (experts and not experts.locate(cache).placements[claim.label].uncertainty)
+            or _is_confirmed(claim, overview())
+        ]
         if receive:
             for label in by_expert:
-                receive(wanted[label], spread((c for c in claims if c.label == label), scan.grid.shape))
+                receive(wanted[label], spread((c for c in claims if c.label == label), shape))
         return fuse(base, set(self.names.classes.values()) - by_base.keys() if by_base else (), claims)
-
-    def _label(
-        self,
-        prepared: Prepared,
-        box: Box | None,
-        wanted: dict[int, str],
-        soft: bool,
-        receive: Receiver | None,
-    ) -> Labelling:
-        frame, box = prepared.frame, box or whole(prepared.frame.shape)
-        slabs: Iterable[torch.Tensor] = self.base.slabs(prepared, box)
-        if self.first_stage:
-            slabs, box = refine(self.first_stage, self.base, prepared)
-        if receive:
-            slabs = list(slabs)
-            totals = [slab.float().logsumexp(dim=0) for slab in slabs]
-            for label, name in wanted.items():
-                probability = torch.cat(
-                    [slab[label] - total for slab, total in zip(slabs, totals, strict=True)]
-                ).exp()
-                fine, target = frame.to_scan(probability[None], box)
-                receive(name, spread([Claim(label, target, fine[0].cpu().numpy())], frame.scan_shape))
-        return label_scan(slabs, frame, box, soft)
 
 
 def _is_confirmed(claim: Claim, classes: np.ndarray) -> bool:

@@ -11,12 +11,12 @@ import numpy as np
 
 from nnseg_ext.data import results
 from nnseg_ext.data.discovery import earlier_names, find_scans
-from nnseg_ext.data.grid import Grid, axis_directions
 from nnseg_ext.data.inventory import skip_beside_slices
 from nnseg_ext.data.outputs import output_folder
-from nnseg_ext.data.straightening import Straightening
 from nnseg_ext.data.volumes import Volume, in_hounsfield_units, is_dicom, read_grid, read_scan
 from nnseg_ext.errors import InputError, Problems, enough_memory
+from nnseg_ext.geometry.grid import Grid, axis_directions
+from nnseg_ext.geometry.straightening import Straightening
 from nnseg_ext.inference.folder import load_model
 from nnseg_ext.inference.model import Predictor
 from nnseg_ext.inference.result_folder import ResultFolder

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from nnseg_ext.data import results
+from nnseg_ext.data.artifacts import Key
 from nnseg_ext.data.discovery import Scan
 from nnseg_ext.data.files import digest
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.legend import legend_texts
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.outputs import Output
 from nnseg_ext.data.tables import table_text
-from nnseg_ext.data.volumes import Volume, ending, image_files, stamps, write_volume
+from nnseg_ext.data.volumes import Volume, ending, files_of, image_files, write_volume
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.grid import Grid
 
 log = logging.getLogger(__name__)
 
@@ -53,14 +54,14 @@ class ResultFolder:
         """Before any work: refuse these cases unless every earlier result stays whole and explained."""
         output, targets = self.output, {self.file(case).name for case in cases}
         # A case has one set of volumes and probabilities, so its results in other formats must agree.
-        rivals = [
+        superseded = [
             name
             for name, facts in output.written().items()
             if facts.get("case") in cases
             and name not in targets
             and facts["labels"] != self._labels[facts["case"]]
         ]
-        taken = sorted(name for name in (*targets, *rivals) if (output.folder / name).exists())
+        taken = sorted(name for name in (*targets, *superseded) if (output.folder / name).exists())
         if taken and not overwrite:
             raise InputError(
                 f"{output.folder} already has {', '.join(taken[:5])}, from another model, scan or options. "
@@ -70,7 +71,7 @@ class ResultFolder:
         legend = {name: text for name, text in self._legend.items() if not output.has_written(name, text)}
         relabelled = any((output.folder / name).exists() for name in legend)
         maps = {file.name for file in image_files(output.folder).values() if ending(file) != ".seg.nrrd"}
-        if relabelled and (others := sorted(maps - targets - set(rivals))):
+        if relabelled and (others := sorted(maps - targets - set(superseded))):
             raise InputError(
                 f"{output.folder}: its legend explains {', '.join(others[:5])}, and this model has another. "
                 "Choose another folder."
@@ -81,10 +82,10 @@ class ResultFolder:
             for name in self.structures
             if self.probabilities
         ]
-        output.check([*targets, *rivals, *soft, *legend, *[results.VOLUMES] * bool(cases)], _CURE)
+        output.check([*targets, *superseded, *soft, *legend, *[results.VOLUMES] * bool(cases)], _CURE)
 
         # No result is ever left under a legend, or beside volumes, that are not its own.
-        for name in rivals:
+        for name in superseded:
             output.withdraw(name, keep=True)
         for name in maps if relabelled else ():
             output.withdraw(name)
@@ -132,7 +133,9 @@ class ResultFolder:
     def _labels(self) -> dict[str, str]:
         """By case, a hash of all that decides its labels."""
         return {
-            case: digest([self.recipe, self.structures, stamps(scan.channels)])
+            case: Key(
+                {"its request": [self.recipe, self.structures]}, files_of(scan.channels), code=None
+            ).digest
             for case, scan in self.scans.items()
         }
 

@@ -10,17 +10,18 @@ import torch
 from scipy import ndimage
 
 from nnseg_ext.atlas.atlas import PLAUSIBLE_VOLUME, OrganMap, Placement, Region
-from nnseg_ext.data.components import largest_piece
-from nnseg_ext.data.grid import Box, bounding_box, grown, inside, relative, whole
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.errors import is_out_of_memory
-from nnseg_ext.inference.labelling import Claim, Labelling, label_scan
+from nnseg_ext.geometry.components import largest_component
+from nnseg_ext.geometry.grid import Box, bounding_box, grown, inside, relative, whole
+from nnseg_ext.geometry.resampling import CPU
+from nnseg_ext.inference.labelling import Claim, Labelling, Receiver, label_scan, spread
 from nnseg_ext.inference.window import SlidingWindow
 from nnseg_ext.networks.build import Weights, load_network
+from nnseg_ext.networks.configuration import Configuration
 from nnseg_ext.networks.speed import for_prediction
 from nnseg_ext.planning.plans import Plans
 from nnseg_ext.planning.preprocessing import Prepared, Preprocessor
-from nnseg_ext.planning.resampling import CPU
 
 log = logging.getLogger(__name__)
 
@@ -65,15 +66,15 @@ class Segmenter:
 
     @classmethod
     def planned(cls, plans: Plans, name: str, folds: Sequence[Weights], options: Options) -> "Segmenter":
-        configuration = plans.configuration(name)
-        usual = min(configuration["patch_size"][0], configuration["median_image_size_in_voxels"][0])
+        configuration = plans.configurations[name]
+        usual = min(configuration.patch_size[0], configuration.median_image_size_in_voxels[0])
         return cls.of(
             configuration,
             plans.intensities,
             len(plans.pipeline.class_shares),
             folds,
             options,
-            plans.recipe(name).mirror_axes,
+            plans.recipes[name].mirror_axes,
             plans.pipeline.tile_step,
             SHORT_SHARE * usual,
         )
@@ -81,7 +82,7 @@ class Segmenter:
     @classmethod
     def of(
         cls,
-        configuration: Mapping[str, Any],
+        configuration: Configuration,
         intensities: Mapping[str, Any],
         classes: int,
         folds: Sequence[Weights],
@@ -96,9 +97,9 @@ class Segmenter:
         networks = [load_network(configuration, channels, classes, each) for each in folds]
         window = SlidingWindow(
             [for_prediction(network, options.device, options.exact) for network in networks],
-            configuration["patch_size"],
+            configuration.patch_size,
             options.device,
-            configuration.get("halo", 0),
+            configuration.halo,
             step,
             tuple(mirror_axes) if options.mirror else (),
             options.exact,
@@ -106,21 +107,49 @@ class Segmenter:
         )
         return cls(preprocessor, window)
 
+    @property
+    def device(self) -> torch.device:
+        return self.window.device
+
     def prepare(self, scan: Volume, home: torch.device = CPU) -> Prepared:
         return self.preprocessor.prepare(scan, home)
 
     def slabs(self, prepared: Prepared, box: Box | None = None) -> Iterator[torch.Tensor]:
         return self.window.slabs(prepared.image, box or whole(prepared.frame.shape))
 
+    def region(self, prepared: Prepared, box: Box | None = None) -> tuple[Iterator[torch.Tensor], Box]:
+        """The logits that a model takes from this stage, and the box that they cover."""
+        return self.slabs(prepared, box), box or whole(prepared.frame.shape)
+
+    def labelling(
+        self,
+        prepared: Prepared,
+        box: Box | None,
+        wanted: dict[int, str],
+        soft: bool,
+        receive: Receiver | None,
+    ) -> Labelling:
+        frame, (slabs, box) = prepared.frame, self.region(prepared, box)
+        if not receive:
+            return label_scan(slabs, frame, box, soft)
+        kept = list(slabs)
+        totals = [slab.float().logsumexp(dim=0) for slab in kept]
+        for label, name in wanted.items():
+            probability = torch.cat(
+                [slab[label] - total for slab, total in zip(kept, totals, strict=True)]
+            ).exp()
+            fine, target = frame.to_scan(probability[None], box)
+            receive(name, spread([Claim(label, target, fine[0].cpu().numpy())], frame.scan_shape))
+        return label_scan(kept, frame, box, soft)
+
     def label(self, scan: Volume, soft: bool = False) -> Labelling:
         """Without the air around the patient, which would often make four tiles of a slice."""
 
         def work(home: torch.device) -> Labelling:
             prepared = self.prepare(scan, home)
-            box = prepared.patient_box()
-            return label_scan(self.slabs(prepared, box), prepared.frame, box, soft)
+            return self.labelling(prepared, prepared.patient_box(), {}, soft, None)
 
-        return on_device_or_host(self.window.device, work)
+        return on_device_or_host(self.device, work)
 
     def classes(self, prepared: Prepared) -> np.ndarray:
         """On the network's own grid."""
@@ -146,7 +175,7 @@ class Segmenter:
             on_map = organ_map.on_frame(frame, placement.centre, box=inside(found, box)) > 0
             odds[found][_look_alikes(odds[found] > 0, on_map)] = RULED_OUT
             # Only the main piece counts: a speck at the edge says nothing about the organ.
-            main = largest_piece(odds[found] > 0)
+            main = largest_component(odds[found] > 0)
             if not (main & ndimage.binary_dilation(~allowed[found])).any():
                 break
         speck = min(SPECK_VOXELS * organ_map.spacing**3, SPECK_SHARE * organ_map.volume)

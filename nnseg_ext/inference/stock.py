@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,25 @@ import nibabel as nib
 import numpy as np
 import torch
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
-from torch import nn
+from pydantic import ValidationError
 
 from nnseg_ext.data.dataset import user_names
 from nnseg_ext.data.files import read_json
-from nnseg_ext.data.grid import Grid, axis_directions, whole
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.grid import Grid, axis_directions, whole
+from nnseg_ext.geometry.resampling import CPU
 from nnseg_ext.inference.checkpoints import finished_folds, read_checkpoint
-from nnseg_ext.inference.labelling import Claim, spread
-from nnseg_ext.inference.model import Model, Receiver
+from nnseg_ext.inference.labelling import Claim, Receiver, spread
+from nnseg_ext.inference.model import Model
 from nnseg_ext.inference.segmenter import Options, Segmenter
-from nnseg_ext.networks.build import NETWORKS
-from nnseg_ext.planning.plans import REFINER
+from nnseg_ext.inference.window import Network
+from nnseg_ext.networks.catalogue import NETWORKS
+from nnseg_ext.networks.configuration import Configuration
+from nnseg_ext.planning.catalogue import graph
+from nnseg_ext.planning.plans import Plans
 from nnseg_ext.planning.preprocessing import Prepared
-from nnseg_ext.planning.resampling import CPU
 
 # What nnU-Net calls the residual encoder when it reads plans from before its version 2.3.
 _OLD_RESENC = "dynamic_network_architectures.architectures.residual_unet.ResidualEncoderUNet"
@@ -43,7 +47,7 @@ class StockModel:
             self._load(
                 read_json(folder / "dataset.json"), PlansManager(read_json(folder / "plans.json")), options
             )
-        except (KeyError, TypeError, RuntimeError) as error:
+        except (KeyError, TypeError, RuntimeError, ValidationError) as error:
             raise InputError(
                 f"{folder}: its files are damaged, or not nnU-Net's ({error!r}). Copy it again."
             ) from error
@@ -56,11 +60,17 @@ class StockModel:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected old nnU-Net plans")
             manager = plans.get_configuration(name)
-        configuration, intensities = manager.configuration, plans.foreground_intensity_properties_per_channel
-        if "expert" in configuration or name == REFINER:
+        entries, intensities = manager.configuration, plans.foreground_intensity_properties_per_channel
+        if entries["architecture"]["network_class_name"] == _OLD_RESENC:
+            entries["architecture"]["network_class_name"] = NETWORKS["resenc"].path
+        configuration = Configuration.model_validate(entries)
+        ours = (
+            graph(Plans.parse(plans.plans, "plans.json"))
+            if "made_from" in folds[0]["init_args"].get("nnseg", {})
+            else {}
+        )
+        if name in ours and len(ours[name].weights_to_predict(name)) > 1:
             raise InputError("this stage cannot run alone, as it needs an earlier one's result.")
-        if configuration["architecture"]["network_class_name"] == _OLD_RESENC:
-            configuration["architecture"]["network_class_name"] = NETWORKS["resenc"]
 
         self.regions, self.intensities = _regions(description), intensities
         self.names = (
@@ -70,12 +80,12 @@ class StockModel:
         )
         self.ranges = {
             channel: intensities[str(channel)]
-            for channel, scheme in enumerate(configuration["normalization_schemes"])
+            for channel, scheme in enumerate(configuration.normalization_schemes)
             if scheme == "CTNormalization"
         }
         self.hounsfield = plans.plans.get("nnseg", {}).get("hounsfield") or [
             channel in self.ranges and self.ranges[channel]["min"] < HOUNSFIELD_EVIDENCE
-            for channel in range(len(configuration["normalization_schemes"]))
+            for channel in range(len(configuration.normalization_schemes))
         ]
         self.axes, self.orientation = plans.transpose_forward, "RAS"
         self.orient: Callable[[str], None] | None = (
@@ -98,13 +108,14 @@ class StockModel:
         if self.regions:
             window = self.segmenter.window
             self.segmenter = replace(
-                self.segmenter, window=replace(window, networks=list(map(_Regions, window.networks)))
+                self.segmenter,
+                window=replace(
+                    window, networks=[partial(_with_background, each) for each in window.networks]
+                ),
             )
         if earlier:
-            if configuration["resampling_fn_seg"] not in _RESAMPLERS:
-                raise InputError(
-                    f"The plans name {configuration['resampling_fn_seg']}. Use nnUNetv2_predict."
-                )
+            if entries["resampling_fn_seg"] not in _RESAMPLERS:
+                raise InputError(f"The plans name {entries['resampling_fn_seg']}. Use nnUNetv2_predict.")
             self.checkpoints += earlier.checkpoints
             self.segmenter = _Cascade(
                 self.segmenter.preprocessor, self.segmenter.window, earlier, manager, values
@@ -164,16 +175,10 @@ class StockModel:
                 )
 
 
-class _Regions(nn.Module):
+def _with_background(network: Network, tiles: torch.Tensor) -> torch.Tensor:
     """Puts a background logit of 0 before the regions', so a tile is empty where all lie far below it."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, tiles: torch.Tensor) -> torch.Tensor:
-        logits = self.network(tiles)
-        return torch.cat([torch.zeros_like(logits[:, :1]), logits], dim=1)
+    logits = network(tiles)
+    return torch.cat([torch.zeros_like(logits[:, :1]), logits], dim=1)
 
 
 @dataclass(frozen=True, eq=False)

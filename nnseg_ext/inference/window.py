@@ -4,28 +4,30 @@ So its memory does not grow with the scan's length.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations, pairwise, product
 
 import torch
 from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
-from torch import nn
 from torch.nn import functional
 
-from nnseg_ext.data.grid import Box, relative
+from nnseg_ext.geometry.grid import Box, relative
 from nnseg_ext.networks.devices import low_precision, mixed_precision
 
 GAUSSIAN_SIGMA = 1 / 8
 # Voxels in a batch of tiles: enough to fill a GPU, and few enough for a processor's cache.
 BATCH_VOXELS = {"cuda": 4 * 128**3, "cpu": 4 * 224**2}
-# A tile is not mirrored if the background's logit leads by this much wherever the tile has this much say.
-SURE_LEAD, MIN_SAY = 3.0, 0.05
+# A tile is not mirrored if the background's logit leads by this wherever its blend weight exceeds this.
+SURE_LEAD, MIN_BLEND_WEIGHT = 3.0, 0.05
+
+Network = Callable[[torch.Tensor], torch.Tensor]
+"""From (tile, channel, ...) intensities to (tile, output, ...) logits."""
 
 
 @dataclass(frozen=True, eq=False)
 class SlidingWindow:
-    networks: Sequence[nn.Module]
+    networks: Sequence[Network]
     """Their logits are averaged."""
     patch: Sequence[int]
     device: torch.device
@@ -48,7 +50,7 @@ class SlidingWindow:
         seen = tuple(map(_widen, box, edges, image.shape[1:]))
         shape, wanted = [side.stop - side.start for side in seen], relative(box, seen)
         corners = [sorted(set(axis)) for axis in compute_steps_for_sliding_window(shape, edges, self.step)]
-        says = [_says(*axis, image.device) for axis in zip(corners, edges, strict=True)]
+        blends = [_blend_weights(*axis, image.device) for axis in zip(corners, edges, strict=True)]
         cuts = list(pairwise(sorted({*corners[0], *(first + edges[0] for first in corners[0])})))
         sums: dict[tuple[int, int], torch.Tensor] = {}
 
@@ -61,7 +63,7 @@ class SlidingWindow:
             batch = tiles[index : index + size]
             patches = torch.stack([self._crop(image, seen, corner, edges) for corner in batch])
             weights = torch.stack(
-                [says[0][z][:, None, None] * says[1][y][:, None] * says[2][x] for z, y, x in batch]
+                [blends[0][z][:, None, None] * blends[1][y][:, None] * blends[2][x] for z, y, x in batch]
             )
             for (z, y, x), logits, weight in zip(
                 batch, self._predict(patches, weights), weights, strict=True
@@ -71,10 +73,10 @@ class SlidingWindow:
                         sums[cut] = self._zeros(logits, [cut[1] - cut[0], *shape[1:]])
                     part = slice(cut[0] - z, cut[1] - z)
                     target = sums[cut][:, :, y : y + edges[1], x : x + edges[2]]
-                    for plane, source, say in zip(
+                    for plane, source, share in zip(
                         target.unbind(1), logits[:, part].unbind(1), weight[part], strict=True
                     ):
-                        plane.addcmul_(source, say)
+                        plane.addcmul_(source, share)
 
             done = tiles[index + size][0] if index + size < len(tiles) else shape[0]
             while cuts and cuts[0][1] <= done:
@@ -105,15 +107,15 @@ class SlidingWindow:
         logits = self._run(tiles, ())
         axes = [axis + 5 - len(self.patch) for axis in self.mirror_axes]
         if flips := [flip for count in range(len(axes)) for flip in combinations(axes, count + 1)]:
-            doubtful = torch.ones(len(tiles), dtype=torch.bool, device=self.device)
+            mirrored = torch.ones(len(tiles), dtype=torch.bool, device=self.device)
             if not self.exact:
                 close = logits[:, 0] - logits[:, 1:].amax(dim=1) < SURE_LEAD
-                doubtful = (close & (weights.to(self.device) > MIN_SAY)).flatten(1).any(dim=1)
-            if doubtful.any():
-                total = logits[doubtful].float()
+                mirrored = (close & (weights.to(self.device) > MIN_BLEND_WEIGHT)).flatten(1).any(dim=1)
+            if mirrored.any():
+                total = logits[mirrored].float()
                 for flip in flips:
-                    total += self._run(tiles[doubtful], flip)
-                logits[doubtful] = (total / (1 + len(flips))).to(logits.dtype)
+                    total += self._run(tiles[mirrored], flip)
+                logits[mirrored] = (total / (1 + len(flips))).to(logits.dtype)
         return logits.to(patches.device)
 
     def _run(self, tiles: torch.Tensor, flip: tuple[int, ...]) -> torch.Tensor:
@@ -128,7 +130,7 @@ class SlidingWindow:
         return logits.flip(flip) if flip else logits
 
 
-def _says(corners: list[int], edge: int, device: torch.device) -> dict[int, torch.Tensor]:
+def _blend_weights(corners: list[int], edge: int, device: torch.device) -> dict[int, torch.Tensor]:
     """Each tile's Gaussian along one axis, divided by the sum of all. Their products then add up to 1."""
     gaussian = torch.exp(
         -0.5 * ((torch.arange(edge, device=device) - edge // 2) / (edge * GAUSSIAN_SIGMA)) ** 2

@@ -1,30 +1,20 @@
 """From an nnU-Net configuration to its network."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from torch import nn
 
+from nnseg_ext.data.frozen import thawed
 from nnseg_ext.errors import InputError
+from nnseg_ext.networks.catalogue import is_nnunets, network_name
+from nnseg_ext.networks.configuration import Configuration
 from nnseg_ext.networks.expert import ExpertNetwork
 
 Weights = Mapping[str, torch.Tensor]
 
 # Plans come with models from elsewhere, and any other name in them could be a function that runs code.
-NETWORKS = {
-    "unet": "dynamic_network_architectures.architectures.unet.PlainConvUNet",
-    "resenc": "dynamic_network_architectures.architectures.unet.ResidualEncoderUNet",
-    "unpadded": "nnseg_ext.networks.unpadded_unet.UnpaddedUNet",
-    "swin": "nnseg_ext.networks.swin_unet.SwinUNet",
-    "swin_light": "nnseg_ext.networks.swin_light.LightSwinUNet",
-    "transunet": "nnseg_ext.networks.transunet.TransUNet",
-    "utnet": "nnseg_ext.networks.utnet.UTNet",
-    "swin3d": "nnseg_ext.networks.transformers3d.SwinUNet3D",
-    "swinunetr": "nnseg_ext.networks.transformers3d.SwinUNETR",
-    "unetr": "nnseg_ext.networks.transformers3d.UNETR",
-}
 _KINDS = ("Conv", "InstanceNorm", "BatchNorm", "Dropout")
 _LAYERS = {
     f"{module}.{name}"
@@ -34,20 +24,21 @@ _LAYERS = {
 
 
 def build_network(
-    configuration: Mapping[str, Any], channels: int, classes: int, deep_supervision: bool = False
+    configuration: Configuration, channels: int, classes: int, deep_supervision: bool = False
 ) -> nn.Module:
     """`classes` counts the background. A configuration with an `expert` entry gives two outputs."""
-    architecture, expert = configuration["architecture"], configuration.get("expert")
-    name, settings, imports = (
-        architecture[key] for key in ("network_class_name", "arch_kwargs", "_kw_requires_import")
+    name, settings = (
+        configuration.architecture.network_class_name,
+        thawed(configuration.architecture.arch_kwargs),
     )
+    imports, expert = configuration.architecture.imports, configuration.expert
     unknown = [settings[key] for key in imports if settings[key] not in (None, *_LAYERS)]
-    if unknown := unknown + [name] * (name not in NETWORKS.values()):
+    if unknown := unknown + [name] * (network_name(configuration) is None):
         raise InputError(
             f"The plans name {unknown[0]}, which is not among the networks and layers known to be safe. If "
             "you trust this model, use nnUNetv2_predict."
         )
-    own_head = expert is not None and expert["start"] != "generalist"
+    own_head = expert is not None and expert.start != "generalist"
     network = get_network_from_plans(
         name, settings, imports, channels, 2 if own_head else classes, deep_supervision=deep_supervision
     )
@@ -55,14 +46,12 @@ def build_network(
         # Distributed training refuses trainable weights that get no gradient.
         for head in heads(network)[:-1]:
             head.requires_grad_(False)
-    return network if expert is None else ExpertNetwork(network, 1 if own_head else expert["label"])
+    return network if expert is None else ExpertNetwork(network, 1 if own_head else expert.label)
 
 
-def load_network(
-    configuration: Mapping[str, Any], channels: int, classes: int, weights: Weights
-) -> nn.Module:
+def load_network(configuration: Configuration, channels: int, classes: int, weights: Weights) -> nn.Module:
     # Drawing random weights takes longer than reading the trained ones. nnU-Net's networks can skip it.
-    skip = configuration["architecture"]["network_class_name"] in (NETWORKS["unet"], NETWORKS["resenc"])
+    skip = is_nnunets(configuration)
     with torch.device("meta" if skip else "cpu"):
         network = build_network(configuration, channels, classes)
     try:

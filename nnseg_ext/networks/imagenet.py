@@ -1,29 +1,21 @@
-"""ImageNet weights for the Swin U-Net and TransUNet."""
+"""ImageNet weights, for a network with a `start_from_imagenet` that takes the timm model."""
 
 import os
-import warnings
 from functools import cache
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import timm
 from huggingface_hub import constants, hf_hub_download
-from timm.layers import resample_abs_pos_embed, resize_rel_pos_bias_table
-from timm.models.swin_transformer import SwinTransformerBlock
 from torch import nn
 
 from nnseg_ext.data.files import stamp
 from nnseg_ext.errors import InputError
-from nnseg_ext.networks.swin_unet import SwinDecoder, SwinUNet
-from nnseg_ext.networks.transunet import TransUNet
-
-SWIN, HYBRID = "swin_tiny_patch4_window7_224.ms_in1k", "vit_base_r50_s16_224.orig_in21k"
 
 
-def check_weights(network: str, file: Path) -> None:
-    """Refuse a file that is not for this network, before any stage has trained."""
-    _check(HYBRID if network == "transunet" else SWIN, file, stamp(file))
+def check_weights(model: str, file: Path) -> None:
+    """Refuse a file that is not for this timm model, before any stage has trained."""
+    _check(model, file, stamp(file))
 
 
 @cache
@@ -42,15 +34,11 @@ def _read(model: str, file: Path, channels: int) -> nn.Module:
         ) from error
 
 
-def load_imagenet(network: SwinUNet | TransUNet, source: str) -> None:
+def load_imagenet(network: nn.Module, model: str, source: str) -> None:
     """`imagenet` is downloaded once and then read from the cache. Any other source is a file."""
-    model = SWIN if isinstance(network, SwinUNet) else HYBRID
     channels = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d)).in_channels
     trained = _read(model, _download(model) if source == "imagenet" else Path(source), channels)
-    if isinstance(network, SwinUNet):
-        _start_swin(network, trained)
-    else:
-        _start_transunet(network, trained)
+    network.start_from_imagenet(trained)  # type: ignore[operator]
 
 
 def _download(model: str) -> Path:
@@ -67,37 +55,3 @@ def _download(model: str) -> Path:
             f"model.safetensors from https://huggingface.co/timm/{model} on another machine and plan with "
             "--set teacher.weights=FILE. To train from random weights, use --set teacher.weights=random."
         ) from error
-
-
-def _start_transunet(network: TransUNet, hybrid: Any) -> None:
-    network.resnet.load_state_dict(hybrid.patch_embed.backbone.state_dict())
-    network.embed.load_state_dict(hybrid.patch_embed.proj.state_dict())
-    network.blocks.load_state_dict(hybrid.blocks.state_dict())
-    network.norm.load_state_dict(hybrid.norm.state_dict())
-    network.positions.data.copy_(resample_abs_pos_embed(hybrid.pos_embed.data[:, 1:], network.grid, None, 0))
-
-
-def _start_swin(network: SwinUNet, swin: Any) -> None:
-    """The encoder from Swin-T's first blocks at each level, and a Swin decoder from the same blocks."""
-    network.encoder.embed.load_state_dict(swin.patch_embed.state_dict())
-    network.encoder.norm.load_state_dict(swin.norm.state_dict())
-    for merge, stage in zip(network.encoder.merges, swin.layers, strict=True):
-        merge.load_state_dict(stage.get_submodule("downsample").state_dict())
-    mirrored = [network.decoder.levels] if isinstance(network.decoder, SwinDecoder) else []
-    for levels in (network.encoder.levels, *mirrored):
-        for level, stage in zip(levels, swin.layers, strict=False):
-            for block, source in zip(
-                level.children(), stage.get_submodule("blocks").children(), strict=False
-            ):
-                _copy_block(source, block)
-
-
-def _copy_block(source: nn.Module, block: nn.Module) -> None:
-    assert isinstance(block, SwinTransformerBlock)
-    weights, table = source.state_dict(), "attn.relative_position_bias_table"
-    # timm's interpolation warns about its own way of indexing.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
-        shape = block.attn.relative_position_bias_table.shape
-        weights[table] = resize_rel_pos_bias_table(weights[table], block.window_size, shape)
-    block.load_state_dict(weights)

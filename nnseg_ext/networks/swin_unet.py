@@ -1,9 +1,11 @@
 """Swin-Unet (Cao et al., 2021): a Swin encoder, and its mirror image as the decoder."""
 
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from timm.layers import PatchEmbed
+from timm.layers import PatchEmbed, resize_rel_pos_bias_table
 from timm.models.swin_transformer import PatchMerging, SwinTransformerBlock
 from torch import nn
 from torch.nn import functional
@@ -149,3 +151,28 @@ class SwinUNet(nn.Module):
             # Start as plain enlargement. Otherwise each of a token's pixels must learn the task for itself.
             cells = module.expand.weight.data.unflatten(0, (module.factor**2, -1))
             cells[1:] = cells[0]
+
+    def start_from_imagenet(self, swin: Any) -> None:
+        """The encoder from Swin-T's first blocks at each level, and a Swin decoder from the same blocks."""
+        self.encoder.embed.load_state_dict(swin.patch_embed.state_dict())
+        self.encoder.norm.load_state_dict(swin.norm.state_dict())
+        for merge, stage in zip(self.encoder.merges, swin.layers, strict=True):
+            merge.load_state_dict(stage.get_submodule("downsample").state_dict())
+        mirrored = [self.decoder.levels] if isinstance(self.decoder, SwinDecoder) else []
+        for levels in (self.encoder.levels, *mirrored):
+            for level, stage in zip(levels, swin.layers, strict=False):
+                for block, source in zip(
+                    level.children(), stage.get_submodule("blocks").children(), strict=False
+                ):
+                    _copy_block(source, block)
+
+
+def _copy_block(source: nn.Module, block: nn.Module) -> None:
+    assert isinstance(block, SwinTransformerBlock)
+    weights, table = source.state_dict(), "attn.relative_position_bias_table"
+    # timm's interpolation warns about its own way of indexing.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        shape = block.attn.relative_position_bias_table.shape
+        weights[table] = resize_rel_pos_bias_table(weights[table], block.window_size, shape)
+    block.load_state_dict(weights)

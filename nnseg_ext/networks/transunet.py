@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from timm.layers import GroupNormAct, StdConv2dSame
+from timm.layers import GroupNormAct, StdConv2dSame, resample_abs_pos_embed
 from timm.models.resnetv2 import ResNetV2
 from timm.models.vision_transformer import Block
 from torch import nn
@@ -80,3 +80,10 @@ class TransUNet(nn.Module):
             features = functional.interpolate(features, scale_factor=2, mode="bilinear")
             features = level(torch.cat([features, skips.pop()], dim=1) if skips else features)
         return self.head(features)
+
+    def start_from_imagenet(self, hybrid: Any) -> None:
+        self.resnet.load_state_dict(hybrid.patch_embed.backbone.state_dict())
+        self.embed.load_state_dict(hybrid.patch_embed.proj.state_dict())
+        self.blocks.load_state_dict(hybrid.blocks.state_dict())
+        self.norm.load_state_dict(hybrid.norm.state_dict())
+        self.positions.data.copy_(resample_abs_pos_embed(hybrid.pos_embed.data[:, 1:], self.grid, None, 0))

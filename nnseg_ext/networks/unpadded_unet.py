@@ -7,6 +7,8 @@ from torch.nn import functional
 POOLINGS = 3
 # Voxels lost on each side: a 132-voxel edge gives 44.
 HALO = 44
+# The edges for which every pooling meets an even size, and some output remains.
+EDGES = range(2 * HALO + 4, 1024, 2**POOLINGS)
 
 
 def _convolutions(channels: int, middle: int, out: int) -> nn.Sequential:
@@ -18,11 +20,6 @@ def _convolutions(channels: int, middle: int, out: int) -> nn.Sequential:
         nn.BatchNorm3d(out),
         nn.ReLU(inplace=True),
     )
-
-
-def fits(edge: int) -> bool:
-    """Whether every pooling of a tile this long meets an even size, and some output remains."""
-    return edge > 2 * HALO and edge % 2**POOLINGS == 4
 
 
 class UnpaddedDecoder(nn.Module):

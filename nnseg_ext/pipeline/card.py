@@ -34,7 +34,7 @@ def model_card(folds: Sequence[Fold], selection: Selection) -> str:
         "Folds": ", ".join(str(each.name) for each in folds),
     }
     structures = [
-        (name, values[0], "its expert" if name in parts.experts else fold.role(parts.base))
+        (name, values[0], "its expert" if name in parts.experts else fold.stages[parts.base].role)
         for name, values in fold.dataset.user_names.structures.items()
     ]
     sections = [

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from nnseg_ext.data.artifacts import Key
 from nnseg_ext.data.convert import ENDING
-from nnseg_ext.data.files import stamp
 from nnseg_ext.data.layers import Correction
 from nnseg_ext.data.legend import COLOUR_TABLE, legend_texts
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.outputs import Output
 from nnseg_ext.data.sources import SourceCase
-from nnseg_ext.data.straightening import Straightening
 from nnseg_ext.data.volumes import image_files, read_grid, read_label_values, write_volume
 from nnseg_ext.errors import Problems
+from nnseg_ext.geometry.straightening import Straightening
 from nnseg_ext.progress import map_cases
 from nnseg_ext.training.fold import Fold
 from nnseg_ext.training.pseudo_files import PseudoFiles
@@ -63,19 +63,21 @@ class CompletedLabels:
         )
 
         def update(case: SourceCase) -> None:
-            name, source = f"{case.name}{ENDING}", fold.pseudo_files.file(case.name)
-            receipt = self.output.receipt(name)
-            if receipt.edit() or (receipt.file.exists() and receipt.facts().get("source") == stamp(source)):
+            name, source = f"{case.name}{ENDING}", fold.pseudo_labels.files.file(case.name)
+            receipt, key = self.output.receipt(name), Key.of(_values(names), files=[source]).digest
+            if receipt.edit() or (receipt.file.exists() and receipt.facts().get("source") == key):
                 return
             grid, values = (
                 read_grid(case.images[0], orientation),
                 read_label_values(source, fold.dataset.orientation),
             )
-            with self.output.writing(name, source=stamp(source), values=_values(names)) as draft:
+            with self.output.writing(name, source=key, values=_values(names)) as draft:
                 write_volume(draft, Straightening.of(grid).restore(values.voxels), grid)
 
         own = [
-            case for case in cases if case.name in completed and fold.pseudo_files.file(case.name).exists()
+            case
+            for case in cases
+            if case.name in completed and fold.pseudo_labels.files.file(case.name).exists()
         ]
         for name in self.output.written().keys() - {COLOUR_TABLE, *(f"{case.name}{ENDING}" for case in own)}:
             if not self.output.receipt(name).edit():

@@ -9,16 +9,17 @@ from PIL import Image, ImageDraw
 from nnseg_ext.data.colours import colour
 from nnseg_ext.data.files import staged, visible_entries
 from nnseg_ext.data.outputs import Output
-from nnseg_ext.data.phantoms import NAMES, Cohort, write_cohort
+from nnseg_ext.data.phantoms import NAMES, Phantoms, write_cohort
 from nnseg_ext.data.volumes import read_scan
 from nnseg_ext.errors import InputError
 from nnseg_ext.evaluation.evaluate import evaluate
 from nnseg_ext.evaluation.leaderboard import Leaderboard
+from nnseg_ext.geometry.components import busiest_point
 from nnseg_ext.inference.predict import predict
 from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.pipeline.run import run
 from nnseg_ext.planning.settings import Settings, load_settings
-from nnseg_ext.reports.planes import PICTURE_PIXELS, busiest_point, font, three_planes
+from nnseg_ext.reports.planes import PICTURE_PIXELS, font, three_planes
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,19 @@ LEGEND_PIXELS = 36
 
 
 def demo(out: Path, device: str | None = None, settings: Settings | None = None) -> Leaderboard:
-    """Train on phantoms, score unseen ones, and draw one. Running it again continues or reuses its work."""
+    """Train on phantoms, score unseen ones, and draw one. Running it again continues or reuses its work.
+
+    Args:
+        out: A new folder, or that of an earlier demo.
+        device: `cuda`, `mps` or `cpu`. By default the best one present.
+        settings: By default those of the preset `demo`.
+
+    Returns:
+        The scores on the unseen phantoms.
+
+    Raises:
+        InputError: `out` holds other files.
+    """
     choose_device(device)
     if visible_entries(out) and not (out / MARKER).is_file():
         raise InputError(f"{out} holds other files. Choose another folder.")
@@ -38,7 +51,7 @@ def demo(out: Path, device: str | None = None, settings: Settings | None = None)
         log.info("Making phantoms")
         with staged(phantoms) as draft:
             write_cohort(draft, full=3, sparse=3, unlabelled=4, test=3)
-    cohort = Cohort.at(phantoms)
+    cohort = Phantoms.at(phantoms)
 
     run(cohort.sources, out / "model", settings or load_settings("demo"), BUDGET_SECONDS, device)
     results = predict(out / "model", cohort.test_images, out / "predictions", device=device, overwrite=True)
@@ -51,7 +64,7 @@ def demo(out: Path, device: str | None = None, settings: Settings | None = None)
     return board
 
 
-def _draw_overlay(cohort: Cohort, prediction: Path, file: Path) -> None:
+def _draw_overlay(cohort: Phantoms, prediction: Path, file: Path) -> None:
     scan = read_scan([cohort.test_images / prediction.name])
     maps = {"Truth": cohort.test_labels / prediction.name, "Prediction": prediction}
     labels = {title: NAMES.read_labels(source).voxels for title, source in maps.items()}

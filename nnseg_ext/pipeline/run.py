@@ -9,12 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nnseg_ext.data.artifacts import Key, recalled, remembered
 from nnseg_ext.data.dataset import Dataset
-from nnseg_ext.data.files import digest, read_json, recalled, remembered, stamp, visible_entries, write_json
+from nnseg_ext.data.files import digest, read_json, visible_entries, write_json
 from nnseg_ext.data.locks import locked
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import SourceCase, Sources, gather, with_corrections
 from nnseg_ext.data.spelling import slug
+from nnseg_ext.data.volumes import files_of
 from nnseg_ext.data.workspace import REQUEST_FILE, work_folder
 from nnseg_ext.errors import InputError, Problems, StalePlansError
 from nnseg_ext.inference.folder import MANIFEST, check_destination
@@ -30,11 +32,13 @@ from nnseg_ext.pipeline.work import DATASET, Work
 from nnseg_ext.planning.plan import plan
 from nnseg_ext.planning.settings import Settings, changed_keys, load_settings
 from nnseg_ext.planning.start import Start
-from nnseg_ext.training.fold import SCANS_OR_LABELS, Fold
+from nnseg_ext.stages.network import SCANS_OR_LABELS
+from nnseg_ext.training.fold import Fold
 
 log = logging.getLogger(__name__)
 
 FINISHED = ".finished"
+_TOLD = {"structures": "other structures", "settings": "other settings", "budget": "another budget"}
 
 
 def run(
@@ -88,7 +92,10 @@ def run(
             cases = with_corrections(cases, sources.corrections, problems)
             request = _request(sources, names, cases, settings, budget)
             # A problem counts as a change, so that conversion reports it with any others.
-            files = digest([*((case.stamps(), case.slices) for case in cases), *problems.messages])
+            asked = [request.parts["cases"], request.parts["names"], _options(sources), problems.messages]
+            files = Key.of(
+                *asked, [case.slices for case in cases], files=files_of(f for c in cases for f in c.files())
+            )
             origin = (
                 digest([start_from and str(start_from.resolve()), trained_orientation])
                 if start_from
@@ -103,32 +110,36 @@ def run(
                 log.info(f"Nothing has changed, so the model in {out} is up to date.")
                 return done
             if work.request() is None:
-                write_json(work.folder / REQUEST_FILE, request)
+                write_json(work.folder / REQUEST_FILE, request.parts)
             work.convert(sources, cases, files)
         except InputError:
             if not work.holds_results():
                 shutil.rmtree(work.folder)
             raise
 
-        fold, asked = work.fold(), work.request() or {}
-        if anew or fold is None or not asked.items() <= request.items() or _is_outdated(fold):
+        fold, before = work.fold(), work.request() or {}
+        # An earlier release recorded fewer parts.
+        changes = [part for part in request.changes(before) if part in before]
+        if anew or fold is None or changes or _is_outdated(fold):
             work.close_round(fresh)
-            write_json(work.folder / REQUEST_FILE, request)
-            described, start = (
-                _describe(Dataset(work.workspace.raw / DATASET), settings, budget),
-                work.last_round(),
-            )
-            if start:
+            write_json(work.folder / REQUEST_FILE, request.parts)
+            dataset, earlier = Dataset(work.workspace.raw / DATASET), work.recall("earlier")
+            scans = {
+                name: [bool(case.label), dataset.case_signatures[name]]
+                for name, case in dataset.cases.items()
+            }
+            if start := work.last_round():
+                told = _scan_changes(work.recall("scans", scans), scans) + [
+                    _TOLD[each] for each in changes if each in _TOLD
+                ]
                 log.info(
-                    "A further round, from the last weights: "
-                    f"{_changes(work.recall('described'), described)}."
+                    f"A further round, from the last weights: {', '.join(told) or 'other files or options'}."
                 )
             elif start_from:
                 start = _foreign_start(start_from, trained_orientation, cases, sources.orientation)
-            trained = work.recall("earlier")["trained"] if work.recall("earlier") else None
-            spent = time.monotonic() - started
+            spent, trained = time.monotonic() - started, earlier and earlier["trained"]
             plan(DATASET, settings, budget, device, work.workspace, spent=spent, start=start, trained=trained)
-            work.remember(described=described, start=origin if fresh or not trained else work.recall("start"))
+            work.remember(scans=scans, start=origin if fresh or not trained else work.recall("start"))
 
         selection = train(DATASET, out, (0,), Engine(device), work.workspace, work.origin())
         if (fold := work.fold()) and (count := completed.write(fold, cases, sources.orientation)):
@@ -157,35 +168,35 @@ def _check_places(sources: Sources, out: Path, work: Work, completed: CompletedL
     check_destination(out, work.origin())
 
 
+def _options(sources: Sources) -> list[Any]:
+    return [sources.sparse, sources.keep_every, sources.channels, sources.orientation]
+
+
 def _request(
     sources: Sources, names: Names, cases: Sequence[SourceCase], settings: Settings, budget: float | None
-) -> dict[str, str]:
-    """Hashes of what was asked for."""
-    described = [(case.name, bool(case.label_sources), vars(case.note)) for case in cases]
-    options = [sources.sparse, sources.keep_every, sources.channels, settings.model_dump(), budget]
-    options += [sources.orientation] * bool(sources.orientation)
-    spelt = vars(names) | {"spellings": {slug(spelling): name for spelling, name in names.spellings.items()}}
-    # A setting that equals its default still takes the decision from the planner.
-    return {
-        "cases": digest(described),
-        "names": digest(spelt),
-        "options": digest(options),
-        "fixed": digest(sorted(changed_keys(settings))),
+) -> Key:
+    """What the plans are asked for."""
+    *options, orientation = _options(sources)
+    parts = {
+        "cases": [(case.name, bool(case.label_sources), vars(case.note)) for case in cases],
+        "names": vars(names)
+        | {"spellings": {slug(spelling): name for spelling, name in names.spellings.items()}},
+        "options": [*options, settings.model_dump(), budget, *[orientation] * bool(orientation)],
+        "structures": list(names.structures),
+        # A setting that equals its default still takes the decision from the planner.
+        "settings": [settings.model_dump(), sorted(changed_keys(settings))],
+        "budget": budget,
     }
+    return Key({name: digest(part) for name, part in parts.items()}, code=None)
 
 
-def _state(work: Work, out: Path, request: dict[str, str], files: str) -> list[Any]:
+def _state(work: Work, out: Path, request: Key, files: Key) -> Key:
     """All that a finished run has read or left."""
     fold = work.fold()
+    weights = [file for stage in fold.networks.values() for file in stage.weights_files] if fold else []
     left = [*out.rglob("*"), report_file(out), *work.workspace.results.glob("*/*/*/checkpoint_final.pth")]
-    weights = [fold.weights_signature(stage) for stage in fold.stages] if fold else None
-    return [
-        request,
-        files,
-        work.converted_state(),
-        weights,
-        [stamp(file) for file in sorted(left) if file.is_file()],
-    ]
+    own = [*work.converted_files(), *weights, *sorted(filter(Path.is_file, left))]
+    return Key.of(request.parts, files.settings, files=[*files.files, *own])
 
 
 def _is_outdated(fold: Fold) -> bool:
@@ -194,34 +205,21 @@ def _is_outdated(fold: Fold) -> bool:
         fold.refresh()
     except StalePlansError:
         return True
-    finished = {stage: file for stage in fold.stages if (file := fold.own_checkpoint(stage))}
-    return any(SCANS_OR_LABELS in fold.changes(stage, file) for stage, file in finished.items())
-
-
-def _describe(dataset: Dataset, settings: Settings, budget: float | None) -> dict[str, Any]:
-    cases = {name: [bool(case.label), dataset.case_signatures[name]] for name, case in dataset.cases.items()}
-    fixed = digest([settings.model_dump(), sorted(changed_keys(settings))])
-    return {"cases": cases, "structures": list(dataset.names.structures), "settings": fixed, "budget": budget}
-
-
-def _changes(before: dict[str, Any] | None, now: dict[str, Any]) -> str:
-    if before is None:
-        return "the files or options have changed"
-    kinds = Counter(
-        "added"
-        if name not in before["cases"]
-        else "newly labelled"
-        if own[0] > before["cases"][name][0]
-        else "changed"
-        for name, own in now["cases"].items()
-        if own != before["cases"].get(name)
-    ) + Counter(removed=len(before["cases"].keys() - now["cases"].keys()))
-    changes = [f"{count} scan{'s' * (count > 1)} {kind}" for kind, count in kinds.items()]
-    others = {"structures": "other structures", "settings": "other settings", "budget": "another budget"}
-    return (
-        ", ".join(changes + [text for key, text in others.items() if before[key] != now[key]])
-        or "other options"
+    return any(
+        SCANS_OR_LABELS in stage.changes(file)
+        for stage in fold.networks.values()
+        if (file := stage.own_checkpoint())
     )
+
+
+def _scan_changes(before: dict[str, list[Any]], now: dict[str, list[Any]]) -> list[str]:
+    """Each scan is given by whether it is labelled, and its signature."""
+    kinds = Counter(
+        "added" if name not in before else "newly labelled" if own[0] > before[name][0] else "changed"
+        for name, own in now.items()
+        if own != before.get(name)
+    ) + Counter(removed=len(before.keys() - now.keys()))
+    return [f"{count} scan{'s' * (count > 1)} {kind}" for kind, count in kinds.items()]
 
 
 def _foreign_start(

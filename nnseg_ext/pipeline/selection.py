@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from nnseg_ext.evaluation.overlap import mean_of_defined
 from nnseg_ext.inference.model import Composition
 from nnseg_ext.pipeline.trial import EXPERT, Candidate, Trial
-from nnseg_ext.planning.plans import ISOTROPIC, REFINER, TEACHER
+from nnseg_ext.planning.plans import ISOTROPIC
 
 MODEL, COVERAGE = "model", "atlas coverage"
 # Skipping moves the tiles, which moves a score by about this much either way.
@@ -56,9 +56,9 @@ def select(trials: Sequence[Trial]) -> Selection:
     candidates = dict.fromkeys(candidate for dice, _ in cases for candidate in dice)
     scores = {candidate: _means([dice.get(candidate, {}) for dice, _ in cases]) for candidate in candidates}
     coverage = _means([shares for _, shares in cases])
-    composition, reasons = choose(scores, planned, fold.role)
+    composition, reasons = choose(scores, planned, lambda name: fold.stages[name].role)
     table = {
-        EXPERT if source == EXPERT else fold.role(source): {
+        EXPERT if source == EXPERT else fold.stages[source].role: {
             name: scores[source, name in composition.largest_component][name]
             for name in scores[source, False]
         }
@@ -70,11 +70,7 @@ def select(trials: Sequence[Trial]) -> Selection:
         return _means([case for trial in trials for case in trial.score_model(parts)])
 
     table[MODEL] = score(composition)
-    if (
-        fold.plans.pipeline.experts
-        and composition.base != REFINER
-        and len(composition.experts) < len(table[MODEL])
-    ):
+    if fold.plans.pipeline.experts and len(composition.experts) < len(table[MODEL]):
         skipping = composition.model_copy(update={"skips": True})
         faster = score(skipping)
         if losses := [name for name, dice in table[MODEL].items() if faster[name] < dice - SKIP_TOLERANCE]:
@@ -101,7 +97,9 @@ def choose(
         return scores[source, cleans(source, name)][name]
 
     structures = list(scores[ISOTROPIC, False])
-    bases = [source for source in (ISOTROPIC, REFINER, TEACHER) if (source, False) in scores]
+    bases = list(
+        dict.fromkeys([ISOTROPIC, *(source for source, _ in reversed(list(scores)) if source != EXPERT)])
+    )
     means = {source: mean_of_defined([dice(source, name) for name in structures]) for source in bases}
 
     def leads(source: str) -> bool:

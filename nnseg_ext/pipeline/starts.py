@@ -1,7 +1,6 @@
 """What a run can start from: a model of ours, its work folder, or a plain nnU-Net model."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,17 +8,19 @@ from typing import Any
 import nibabel as nib
 import safetensors.torch
 
-from nnseg_ext.data.files import digest, stamp
-from nnseg_ext.data.grid import Grid, axis_directions
+from nnseg_ext.data.artifacts import Key, checksum
+from nnseg_ext.data.files import digest
 from nnseg_ext.data.names import Names
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.grid import Grid, axis_directions
+from nnseg_ext.geometry.resampling import CPU
 from nnseg_ext.inference.checkpoints import fold_folders, read_checkpoint
 from nnseg_ext.inference.folder import open_model
 from nnseg_ext.inference.predict import orient
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.networks.build import Weights
-from nnseg_ext.planning.plans import ISOTROPIC, REFINER
-from nnseg_ext.planning.resampling import CPU
+from nnseg_ext.networks.configuration import Configuration
+from nnseg_ext.planning.plans import ISOTROPIC
 from nnseg_ext.planning.start import Start, TrainedNetwork, start_file
 from nnseg_ext.training.fold import Fold
 
@@ -27,16 +28,16 @@ from nnseg_ext.training.fold import Fold
 def from_fold(title: str, fold: Fold, names: Names) -> Start | None:
     """Each stage's last finished weights: from these plans, or else those that it was to start from."""
     weights: dict[str, Callable[[], Weights]] = {}
-    stamps = []
-    for stage in (stage for stage in fold.stages if stage != REFINER):
-        if file := fold.own_checkpoint(stage):
-            weights[stage] = partial(_checkpoint_weights, file)
-        elif start := fold.plans.recipe(stage).start:
-            weights[stage] = partial(
-                safetensors.torch.load_file, file := start_file(fold.preprocessed, start)
-            )
-        stamps.append(file and stamp(file))
-    return Start.of(title, digest(stamps), fold.plans, names, weights) if weights else None
+    files = []
+    for name, stage in fold.networks.items():
+        if not stage.carries_over:
+            continue
+        if file := stage.own_checkpoint():
+            weights[name] = partial(_checkpoint_weights, file)
+        elif start := stage.recipe.start:
+            weights[name] = partial(safetensors.torch.load_file, file := start_file(fold.preprocessed, start))
+        files += [file] if file else []
+    return Start.of(title, Key({}, files, None).digest, fold.plans, names, weights) if weights else None
 
 
 def from_model(model: Path) -> Start:
@@ -45,7 +46,7 @@ def from_model(model: Path) -> Start:
         trained = stored.trained
         if not trained.configurations:
             raise InputError(f"{model} has no network to start from.")
-        read = {name: trained.weights(name)[0] for name in trained.configurations if name != REFINER}
+        read = {name: trained.weights(name)[0] for name in trained.configurations}
         weights = {name: partial(read.__getitem__, name) for name in read}
         return Start.of(
             "the model to start from", digest(stored.manifest), trained.plans, trained.names, weights
@@ -61,8 +62,7 @@ def from_stock(model: Path, orientation: Callable[[], str] | str) -> Start:
     from nnseg_ext.inference.stock import StockModel  # Loads nnU-Net's readers, which is slow.
 
     stock = StockModel(model, Options(CPU, exact=True))
-    preprocessor = stock.segmenter.preprocessor
-    configuration: dict[str, Any] = deepcopy(dict(preprocessor.configuration))
+    configuration = stock.segmenter.preprocessor.configuration.to_json()
     if len(configuration["patch_size"]) != 3 or configuration.get("previous_stage") or stock.regions:
         raise InputError(
             f"{model}: a run starts from a 3D model with plain labels, and not from a 2D model, regions or a "
@@ -96,8 +96,8 @@ def from_stock(model: Path, orientation: Callable[[], str] | str) -> Start:
         if isinstance(sizes.get(key), list)
     }
     configuration |= {key: turned(configuration[key]) for key in ("patch_size", "spacing")}
-    networks = {ISOTROPIC: TrainedNetwork(configuration, weights)}
-    identity = digest([stamp(stock.checkpoints[0]), stock.orientation])
+    networks = {ISOTROPIC: TrainedNetwork(Configuration.model_validate(configuration), weights)}
+    identity = digest([checksum(stock.checkpoints[0]), stock.orientation])
     return Start(
         "the model to start from",
         identity,

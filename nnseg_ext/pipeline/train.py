@@ -81,7 +81,7 @@ def train(
             tuple(job.name for job in jobs),
         )
     )
-    selection: Selection = engine.run(jobs, workspace.results / contexts[0].dataset_name / "slurm")["model"]
+    selection: Selection = engine.run(jobs, contexts[0].results / "slurm")["model"]
 
     if selection.table:
         cases = sum(len(context.split.validation) for context in contexts)
@@ -102,7 +102,7 @@ def write_model(folds: Sequence[Fold], out: Path, device: torch.device, origin: 
         for column, values in selection.table.items()
     }
     cases = sum(len(fold.split.validation) for fold in folds)
-    runs = [[fold.run(stage) for stage in fold.stages] or fold.dataset.case_signatures for fold in folds]
+    runs = [fold.result() for fold in folds]
     facts = {
         "origin": origin,
         "runs": digest(runs),
@@ -114,10 +114,10 @@ def write_model(folds: Sequence[Fold], out: Path, device: torch.device, origin: 
         first.plans,
         first.dataset.user_names,
         selection.composition,
-        lambda name: [fold.weights(name) for fold in folds],
+        lambda name: [fold.networks[name].weights() for fold in folds],
         trials[0].atlas,
     )
-    with locked(first.workspace.results / first.dataset_name, wait=True):
+    with locked(first.results, wait=True):
         save_model(
             Output(out, "train", receipts=_receipts(first) / out.resolve().name),
             trained,
@@ -129,18 +129,18 @@ def write_model(folds: Sequence[Fold], out: Path, device: torch.device, origin: 
 
 
 def _write_model_and_report(folds: Sequence[Fold], out: Path, origin: str, device: torch.device) -> Selection:
-    started, options = time.monotonic(), Options(device)
+    started = time.monotonic()
     selection = write_model(folds, out, device, origin)
     report = report_file(out)
     with Output(report.parent, "train", receipts=_receipts(folds[0])).writing(report.name) as draft:
-        write_training_report(draft, folds, selection, Trial(folds[0], options).atlas, options)
+        write_training_report(draft, folds, selection, device)
     log.info(f"  validation, the model and its report took {format_duration(time.monotonic() - started)}")
     return selection
 
 
 def _receipts(fold: Fold) -> Path:
     """With the training, as a model is passed on and its report lies among the user's files."""
-    return fold.workspace.results / fold.dataset_name / RECEIPTS
+    return fold.results / RECEIPTS
 
 
 def origin_of(folds: Sequence[Fold]) -> str:

@@ -1,15 +1,16 @@
 """The work folder of `nnseg run`, and what it remembers from one round to the next."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nnseg_ext.data.artifacts import Key, remembered
 from nnseg_ext.data.case_table import CASES_TABLE
 from nnseg_ext.data.convert import convert
 from nnseg_ext.data.dataset import user_names
-from nnseg_ext.data.files import digest, read_json, remembered, require_version, stamp, write_json
+from nnseg_ext.data.files import digest, read_json, require_version, write_json
 from nnseg_ext.data.outputs import set_aside
 from nnseg_ext.data.sources import SourceCase, Sources
 from nnseg_ext.data.tables import read_table
@@ -21,7 +22,7 @@ from nnseg_ext.planning.plans import PLANS_NAME, Plans
 from nnseg_ext.planning.splits import SPLITS_FILE, read_split
 from nnseg_ext.planning.start import Start
 from nnseg_ext.training.fold import Fold
-from nnseg_ext.training.pseudo_files import PSEUDO_LABELS
+from nnseg_ext.training.pseudo_files import FOLDER
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class Work:
         return self.recall("origin") or (origin_of([fold]) if fold else None)
 
     def pseudo_label_folders(self) -> list[Path]:
-        return list(self.workspace.results.glob(f"*/*/*/{PSEUDO_LABELS}"))
+        return list(self.workspace.results.glob(f"*/*/*/{FOLDER}"))
 
     def holds_results(self) -> bool:
         trained = any(self.workspace.results.rglob("checkpoint_*.pth"))
@@ -81,7 +82,7 @@ class Work:
         rows = read_table(table, {"case": (), "source": ()}, unused=".*") if table.exists() else []
         return {digest(row["source"]): row["case"] for row in rows} | self.recall("case_names", {})
 
-    def convert(self, sources: Sources, cases: Sequence[SourceCase], files: str) -> None:
+    def convert(self, sources: Sources, cases: Sequence[SourceCase], files: Key) -> None:
         """Again only if the user's `files` have changed."""
 
         def anew() -> str:
@@ -89,22 +90,21 @@ class Work:
                 case_names=self.case_names() | {key: case.name for case in cases for key in case.keys}
             )
             # A person may have corrected the converted copy, and not their own file.
-            if (state := self.converted_state()) and digest(state) != self.recall("as_converted"):
+            if (own := self.converted_files()) and Key({}, own, None).digest != self.recall("as_converted"):
                 log.warning(
                     f"{self.workspace.raw} may have been changed by hand, and is kept as "
                     f"{set_aside(self.workspace.raw)}"
                 )
             folder = convert(sources, DATASET_ID, DATASET_NAME, self.workspace, update=True)
-            self.remember(as_converted=digest(self.converted_state()))
+            self.remember(as_converted=Key({}, self.converted_files(), None).digest)
             return folder.name
 
         if not (self.workspace.raw / DATASET).is_dir():
             (self.folder / CONVERTED).unlink(missing_ok=True)
         remembered(self.folder / CONVERTED, files, anew)
 
-    def converted_state(self) -> Mapping[str, str]:
-        raw = self.workspace.raw
-        return {str(file.relative_to(raw)): stamp(file) for file in raw.glob("[!.]*/**/*") if file.is_file()}
+    def converted_files(self) -> list[Path]:
+        return sorted(file for file in self.workspace.raw.glob("[!.]*/**/*") if file.is_file())
 
     def close_round(self, fresh: bool) -> None:
         """Make way for new plans. Unless they are to be `fresh`, the next round can go on from these."""
@@ -116,7 +116,7 @@ class Work:
                 *(earlier or {}).get("trained", ()),
             }
             if from_fold("", fold, user_names(names)):
-                earlier = {"plans": fold.plans.content, "description": names, "trained": sorted(trained)}
+                earlier = {"plans": fold.plans.to_json(), "description": names, "trained": sorted(trained)}
         self.remember(origin=self.origin(), earlier=None if fresh else earlier)
         withdraw_plans(self.preprocessed / f"{PLANS_NAME}.json")
         if fresh or not earlier:

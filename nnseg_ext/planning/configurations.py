@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,10 +14,10 @@ from nnunetv2.experiment_planning.experiment_planners.residual_unets.residual_en
 from nnunetv2.preprocessing.resampling.resample_torch import resample_torch_fornnunet
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 
+from nnseg_ext.data.frozen import thawed
 from nnseg_ext.errors import InputError
-from nnseg_ext.networks import unpadded_unet
-from nnseg_ext.networks.build import NETWORKS
-from nnseg_ext.planning.effects import WITH_WINDOW
+from nnseg_ext.networks.catalogue import NETWORKS, Sizes, Unpadded
+from nnseg_ext.networks.configuration import Configuration
 from nnseg_ext.planning.fingerprint import Fingerprint
 from nnseg_ext.planning.plans import PLANS_NAME
 
@@ -26,30 +25,6 @@ NNUNET_MEMORY_GB = 8
 NNUNET_WIDTH = 32
 # Left for the driver and the batches.
 RESERVED_GB = 1.5
-
-Configuration = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """What a network with a fixed number of levels can take."""
-
-    edge_multiple: int
-    longest_edge: int
-    """At least. Normalising takes more than one voxel at the bottom."""
-    width_multiple: int
-    published_width: int
-
-
-SIZES = {
-    "swin": Sizes(32, 32, 3, 96),
-    "swin_light": Sizes(32, 32, 3, 96),
-    "transunet": Sizes(16, 32, 3, 96),
-    "utnet": Sizes(16, 32, 4, 32),
-    "swin3d": Sizes(32, 32, 3, 96),
-    "swinunetr": Sizes(32, 64, 12, 48),
-    "unetr": Sizes(16, 16, 1, 16),
-}
 
 
 class ConfigurationPlanner(ExperimentPlanner):
@@ -77,36 +52,53 @@ class ConfigurationPlanner(ExperimentPlanner):
         configuration = self.get_plans_for_configuration(
             [spacing] * dimensions, start, f"{PLANS_NAME}_{name}", math.prod(whole_shape) * self.scans, {}
         )
-        return configuration | {
-            "patch_size": [int(edge) for edge in configuration["patch_size"]],
+        own = {
+            "patch_size": list(map(int, configuration["patch_size"])),
             "median_image_size_in_voxels": median_shape,
-            "batch_dice": True,
         }
+        return Configuration.model_validate(thawed(configuration | own | {"batch_dice": True}))
 
-    def unpadded(self, name: str, spacing: float, width: int, patch: Sequence[int]) -> Configuration:
-        if not all(map(unpadded_unet.fits, patch)):
-            raise InputError(f"The unpadded U-Net cannot take the patch {list(patch)}. Use 92, 100, 108, ...")
-        return self.unet(name, spacing, width, patch) | {
-            "patch_size": list(patch),
-            "halo": unpadded_unet.HALO,
-            "architecture": _architecture("unpadded", {"width": width}),
-        }
-
-    def transformer(
-        self, name: str, network: str, spacing: float, width: int, patch: Sequence[int], window: int | None
+    def own(
+        self,
+        name: str,
+        network: str,
+        spacing: float,
+        width: int,
+        patch: Sequence[int],
+        window: int | None = None,
     ) -> Configuration:
-        """One of `SIZES`, with its patch and width rounded up to what it can take."""
-        if len(patch) == 3 and find_spec("monai") is None:
-            raise InputError(f'The network {network} needs MONAI. In the clone, run: pip install ".[monai]"')
-        sizes, edges = SIZES[network], [_round_up(edge, SIZES[network].edge_multiple) for edge in patch]
-        edges[int(np.argmax(patch))] = max(*edges, sizes.longest_edge)
-        settings: dict[str, Any] = {"size": edges, "width": _round_up(width, sizes.width_multiple)}
-        if network in WITH_WINDOW:
-            # A window that does not divide the slice would spend attention on padding.
-            settings["window"] = window or 7 + any(edge % (7 * sizes.edge_multiple) for edge in edges)
+        """For a network that is not nnU-Net's. Its patch and width are rounded up to what it can take."""
+        spec = NETWORKS[network]
+        if spec.extra and find_spec(spec.extra) is None:
+            raise InputError(
+                f"The network {network} needs {spec.extra.upper()}. In the clone, run: "
+                f'pip install ".[{spec.extra}]"'
+            )
+        arguments: dict[str, Any] = {"width": width}
         # Normalisation and resampling are as for any other configuration.
-        common = self.unet(name, spacing, width, [8] * len(patch), len(patch))
-        return common | {"patch_size": edges, "architecture": _architecture(network, settings)}
+        if isinstance(sizes := spec.layout, Unpadded):
+            if not all(edge in sizes.edges for edge in patch):
+                examples = ", ".join(map(str, sizes.edges[:3]))
+                raise InputError(
+                    f"The unpadded U-Net cannot take the patch {list(patch)}. Use {examples}, ..."
+                )
+            common = self.unet(name, spacing, width, patch).updated(patch_size=patch, halo=sizes.halo)
+        else:
+            assert isinstance(sizes, Sizes)
+            edges = [_round_up(edge, sizes.edge_multiple) for edge in patch]
+            edges[int(np.argmax(patch))] = max(*edges, sizes.longest_edge)
+            arguments = {"size": edges, "width": _round_up(width, sizes.width_multiple)}
+            if spec.window:
+                # A window that does not divide the slice would spend attention on padding.
+                arguments["window"] = window or 7 + any(edge % (7 * sizes.edge_multiple) for edge in edges)
+            common = self.unet(name, spacing, width, [8] * len(patch), len(patch)).updated(patch_size=edges)
+        return common.updated(
+            architecture={
+                "network_class_name": spec.path,
+                "arch_kwargs": arguments,
+                "_kw_requires_import": [],
+            }
+        )
 
     def static_estimate_VRAM_usage(
         self, patch: Sequence[int], channels: int, classes: int, name: str, settings: dict, imports: tuple
@@ -131,10 +123,6 @@ class ResidualPlanner(ConfigurationPlanner, ResEncUNetPlanner):
 
 def _linear(is_seg: bool) -> tuple[Any, dict[str, bool]]:
     return resample_torch_fornnunet, {"is_seg": is_seg, "force_separate_z": False}
-
-
-def _architecture(network: str, settings: dict[str, Any]) -> dict[str, Any]:
-    return {"network_class_name": NETWORKS[network], "arch_kwargs": settings, "_kw_requires_import": []}
 
 
 def _round_up(number: float, multiple: int) -> int:

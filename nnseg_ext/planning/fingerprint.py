@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from nnseg_ext.data.artifacts import Key, remembered
 from nnseg_ext.data.dataset import Case, Dataset
-from nnseg_ext.data.files import digest, remembered
-from nnseg_ext.data.grid import Grid, bounding_box
+from nnseg_ext.data.files import digest
 from nnseg_ext.data.sparse import annotated_slices
 from nnseg_ext.data.volumes import Volume, in_hounsfield_units
 from nnseg_ext.errors import InputError, Problems
+from nnseg_ext.geometry.grid import Grid, bounding_box
 from nnseg_ext.planning.structures import Shape, measure_shapes
 from nnseg_ext.progress import map_cases
 
@@ -68,6 +69,11 @@ class Fingerprint:
         """The median scan's size in mm."""
         return np.median([facts.extent for facts in self.cases], axis=0)
 
+    @property
+    def hounsfield(self) -> tuple[bool, ...]:
+        """For each channel, whether all scans are in Hounsfield units."""
+        return tuple(np.all([facts.hounsfield for facts in self.cases], axis=0).tolist())
+
     def class_shares(self) -> list[float]:
         voxels = 1 + np.sum([f.class_voxels[:-1] for f in self.cases if f.class_voxels is not None], axis=0)
         return (voxels / voxels.sum()).tolist()
@@ -99,8 +105,8 @@ def take_fingerprint(dataset: Dataset, records: Path) -> Fingerprint:
 
     def measure(case: Case) -> CaseFacts | None:
         with problems.caught():
-            source = [signatures[case.name], dataset.description, case.label and samples]
-            facts = remembered(records / case.name, source, lambda: _measure(dataset, case, samples))
+            key = Key.of(signatures[case.name], dataset.description, case.label and samples)
+            facts = remembered(records / case.name, key, lambda: _measure(dataset, case, samples))
             return replace(facts, case=case)
         return None
 

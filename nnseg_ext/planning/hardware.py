@@ -5,14 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from nnseg_ext.data.files import digest, remembered
+from nnseg_ext.data.artifacts import remembered
+from nnseg_ext.data.files import digest
 from nnseg_ext.errors import enough_memory
 from nnseg_ext.networks.build import build_network
+from nnseg_ext.networks.configuration import Configuration
 from nnseg_ext.networks.devices import low_precision, mixed_precision
 from nnseg_ext.networks.muon import Muon, is_kernel
 from nnseg_ext.networks.speed import for_training
@@ -38,7 +40,7 @@ class Hardware(Protocol):
     is_gpu: bool
     memory_gb: float
 
-    def speed(self, configuration: dict[str, Any], channels: int, classes: int, stock: bool = False) -> Speed:
+    def speed(self, configuration: Configuration, channels: int, classes: int, stock: bool = False) -> Speed:
         """With `stock`, as nnU-Net's own trainer would run it."""
         ...
 
@@ -54,16 +56,16 @@ class LocalHardware:
         self.name += f", {str(low_precision(device) or torch.float32).removeprefix('torch.')}"
         self._known: dict[str, Speed] = {}
 
-    def speed(self, configuration: dict[str, Any], channels: int, classes: int, stock: bool = False) -> Speed:
-        shape = (configuration["batch_size"], channels, *configuration["patch_size"])
-        key = repr((configuration["architecture"], shape, classes, stock))
+    def speed(self, configuration: Configuration, channels: int, classes: int, stock: bool = False) -> Speed:
+        shape = (configuration.batch_size, channels, *configuration.patch_size)
+        key = repr((configuration.architecture, shape, classes, stock))
         if key not in self._known:
             arguments = configuration, shape, classes, stock and not self.is_gpu
             self._known[key] = self._extrapolate(*arguments) or self._try(*arguments)
         return self._known[key]
 
     def _extrapolate(
-        self, configuration: dict[str, Any], shape: tuple[int, ...], classes: int, plain: bool
+        self, configuration: Configuration, shape: tuple[int, ...], classes: int, plain: bool
     ) -> Speed | None:
         if self.is_gpu:
             return None
@@ -79,7 +81,7 @@ class LocalHardware:
         step = flops / (rate * CONVOLUTION_EFFICIENCY)
         return Speed(step, step / (3 * shape[0]))
 
-    def _try(self, configuration: dict[str, Any], shape: tuple[int, ...], classes: int, plain: bool) -> Speed:
+    def _try(self, configuration: Configuration, shape: tuple[int, ...], classes: int, plain: bool) -> Speed:
         network = build_network(configuration, shape[1], classes)
         network = network.to(self.device) if plain else for_training(network, self.device)
         groups = [
@@ -123,11 +125,16 @@ class RememberedHardware:
             self.folder / "device", None, lambda: (timed.name, timed.is_gpu, timed.memory_gb)
         )
 
-    def speed(self, configuration: dict[str, Any], channels: int, classes: int, stock: bool = False) -> Speed:
-        sizes = [configuration[key] for key in ("architecture", "patch_size", "batch_size")]
-        key = digest([sizes, channels, classes, stock])
+    @property
+    def has_timings(self) -> bool:
+        return len(list(self.folder.iterdir())) > 1
+
+    def speed(self, configuration: Configuration, channels: int, classes: int, stock: bool = False) -> Speed:
+        sizes = [configuration.to_json()["architecture"], configuration.patch_size, configuration.batch_size]
         return remembered(
-            self.folder / key, key, partial(self.timed.speed, configuration, channels, classes, stock)
+            self.folder / digest([sizes, channels, classes, stock]),
+            None,
+            partial(self.timed.speed, configuration, channels, classes, stock),
         )
 
 

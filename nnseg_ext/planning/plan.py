@@ -6,8 +6,9 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
+from nnseg_ext.data.artifacts import RECORDS, remembered
 from nnseg_ext.data.dataset import Dataset
-from nnseg_ext.data.files import RECORDS, read_json, remembered, write_json
+from nnseg_ext.data.files import digest, read_json, write_json
 from nnseg_ext.data.locks import LOCK, locked
 from nnseg_ext.data.outputs import Output
 from nnseg_ext.data.workspace import Workspace
@@ -66,6 +67,7 @@ def plan(
 
     records = folder / RECORDS / "timings"
     hardware = hardware or RememberedHardware(LocalHardware(choose_device(device)), records)
+    timed_before = isinstance(hardware, RememberedHardware) and hardware.has_timings
 
     with locked(folder):
         # A stage that is training reads the files which this would replace.
@@ -74,10 +76,9 @@ def plan(
                 pass
         fingerprint = describe(raw, folder)
         spent += (time.monotonic() - started) * (1 + PREPROCESSING_PER_FINGERPRINT)
-        # A further round trains networks that are timed already.
-        spent += TRIAL_SECONDS if trained is None else 0
+        spent += 0 if timed_before else TRIAL_SECONDS
         # The first timing stays, or planning again would move every stage by a few steps and so outdate it.
-        spent = remembered(records / "reading", [hardware.name, raw.signature()], lambda: spent)
+        spent = remembered(records / digest([hardware.name, raw.signature()]), None, lambda: spent)
         splits = None
         if trained is not None:
             earlier = read_json(folder / SPLITS_FILE) if (folder / SPLITS_FILE).exists() else []
@@ -100,7 +101,7 @@ def plan(
         if splits:
             write_json(folder / SPLITS_FILE, splits)
         file = write_plans(raw, planner.cohort, plans, folder, settings.folds)
-        used = {plans.recipe(name).start for name in plans.content["configurations"]}
+        used = {recipe.start for recipe in plans.recipes.values()}
         for weights in (folder / STARTS).glob("*"):
             if weights.stem not in used:
                 weights.unlink()
@@ -125,7 +126,7 @@ def write_plans(raw: Dataset, cohort: Cohort, plans: Plans, folder: Path, folds:
     splits = _splits(folder, cohort, folds) if plans.pipeline.validates else None
     # Without the plans file nothing trains, so preprocessing that was cut short is never used.
     file = folder / f"{plans.name}.json"
-    if file.exists() and read_json(file) != plans.content:
+    if file.exists() and read_json(file) != plans.to_json():
         withdraw_plans(file)
     remove_other_cases(cohort, plans, folder)
     preprocess(raw, cohort, plans, folder)

@@ -1,19 +1,23 @@
 """The plans file: nnU-Net's own, with this package's entries under the key `nnseg`."""
 
-import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from nnseg_ext.data.files import read_json, require_version
+from nnseg_ext.data.frozen import FrozenDict, Strict, frozen, thawed
 from nnseg_ext.errors import InputError
-from nnseg_ext.planning.settings import ExpertStart, MethodName, Optimizer, Strict, Training
+from nnseg_ext.networks.configuration import Configuration
+from nnseg_ext.planning.catalogue import METHODS
+from nnseg_ext.planning.settings import MethodName, Optimizer, StageSettings, Training
 
 PLANS_NAME = "nnsegPlans"
 FORMAT_VERSION = 1
-TEACHER, ISOTROPIC, LOCATOR, REFINER = "2d", "3d_iso", "3d_locator", "3d_refine"
+# The stages that others refer to.
+TEACHER, PSEUDO_LABELS, ISOTROPIC, LOCATOR = "2d", "pseudo-labels", "3d_iso", "3d_locator"
 
 
 class Recipe(Training):
@@ -42,11 +46,13 @@ class Recipe(Training):
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
 
+    @property
+    def summary(self) -> str:
+        return f"{self.steps} steps of {self.optimizer} at {self.learning_rate:g}"
 
-class Expert(Strict):
-    organ: str
-    label: int
-    start: ExpertStart
+    def limit(self, given: StageSettings) -> str:
+        full = self.epochs == given.epochs and given.steps_per_epoch in ("pass", self.steps_per_epoch)
+        return "its full length" if full else "cut to its share of the budget"
 
 
 class Decision(Strict):
@@ -65,17 +71,17 @@ class Pipeline(Strict):
     validates: bool
     unlabelled_limit: int
     """How many unlabelled scans the method uses."""
-    largest_component: list[str]
-    experts: list[str]
-    class_shares: list[float]
-    hounsfield: list[bool]
+    largest_component: tuple[str, ...]
+    experts: tuple[str, ...]
+    class_shares: tuple[float, ...]
+    hounsfield: tuple[bool, ...]
     tile_step: float
     expected_seconds: float
-    decisions: list[Decision]
+    decisions: tuple[Decision, ...]
 
     @property
     def taught(self) -> bool:
-        return self.method == "teacher_student"
+        return METHODS[self.method].reads == "pseudo_labels"
 
     def decision_rows(self) -> list[tuple[str, str, str]]:
         return [(decision.topic, decision.choice, decision.reason) for decision in self.decisions]
@@ -83,17 +89,37 @@ class Pipeline(Strict):
 
 @dataclass(frozen=True)
 class Plans:
-    content: dict[str, Any]
+    """Frozen at every depth. To change them, edit `to_json()` and parse that."""
+
+    content: Mapping[str, Any]
+    """As the file has it."""
     pipeline: Pipeline
+    configurations: Mapping[str, Configuration]
+    recipes: Mapping[str, Recipe]
 
     @classmethod
-    def parse(cls, content: dict[str, Any], source: Path | str) -> "Plans":
+    def parse(cls, content: Mapping[str, Any], source: Path | str) -> "Plans":
         if "nnseg" not in content:
             raise InputError(
                 f"{source}: not made by `nnseg plan`. Run that, then train with -p {PLANS_NAME}."
             )
         require_version(content["nnseg"].get("format_version"), FORMAT_VERSION, source)
-        return cls(content, Pipeline.model_validate(content["nnseg"]))
+
+        def filled(name: str) -> dict[str, Any]:
+            own = content["configurations"][name]
+            return {**filled(own["inherits_from"]), **own} if "inherits_from" in own else own
+
+        try:
+            entries = {name: filled(name) for name in content["configurations"]}
+            return cls(
+                frozen(content),
+                Pipeline.model_validate(content["nnseg"]),
+                FrozenDict({name: Configuration.model_validate(own) for name, own in entries.items()}),
+                FrozenDict({name: Recipe.model_validate(own["nnseg"]) for name, own in entries.items()}),
+            )
+        except (ValidationError, KeyError, RecursionError) as error:
+            cause = " ".join(str(error).splitlines()[:3])
+            raise InputError(f"{source}: the plans are damaged ({cause}). Mend or replace them.") from error
 
     @classmethod
     def read(cls, preprocessed: Path, name: str = PLANS_NAME) -> "Plans":
@@ -107,31 +133,19 @@ class Plans:
         return self.content["plans_name"]
 
     @property
-    def intensities(self) -> dict[str, Any]:
+    def intensities(self) -> Mapping[str, Any]:
         return self.content["foreground_intensity_properties_per_channel"]
+
+    def to_json(self) -> dict[str, Any]:
+        return thawed(self.content)
 
     def shareable(self) -> dict[str, Any]:
         """The content, without the paths of this machine."""
-        content = copy.deepcopy(self.content)
+        content = self.to_json()
         for own in content["configurations"].values():
-            own["nnseg"]["weights"] = Path(own["nnseg"]["weights"]).name
+            if "nnseg" in own:
+                own["nnseg"]["weights"] = Path(own["nnseg"]["weights"]).name
         return content
 
-    def configuration(self, name: str) -> dict[str, Any]:
-        """A configuration, with what it inherits filled in."""
-        own = self.content["configurations"][name]
-        return {**self.configuration(own["inherits_from"]), **own} if "inherits_from" in own else own
-
-    def recipe(self, name: str) -> Recipe:
-        return Recipe.model_validate(self.configuration(name)["nnseg"])
-
-    def leaves_out_pseudo_labels(self, name: str) -> bool:
-        """An expert that gives them no weight fills its batches with true labels."""
-        return "expert" in self.configuration(name) and not self.recipe(name).pseudo_weight
-
     def expert_configuration(self, organ: str) -> str:
-        experts = self.content["configurations"].items()
-        return {own["expert"]["organ"]: name for name, own in experts if "expert" in own}[organ]
-
-    def expert(self, name: str) -> Expert:
-        return Expert.model_validate(self.configuration(name)["expert"])
+        return {own.expert.organ: name for name, own in self.configurations.items() if own.expert}[organ]

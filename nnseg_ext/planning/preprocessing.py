@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from nnunetv2.preprocessing.normalization import default_normalization_schemes as schemes
 
-from nnseg_ext.data.grid import Box, bounding_box, whole
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.errors import InputError
-from nnseg_ext.planning.frame import Frame
-from nnseg_ext.planning.resampling import CPU, Interpolation
+from nnseg_ext.geometry.frame import Frame
+from nnseg_ext.geometry.grid import Box, bounding_box, whole
+from nnseg_ext.geometry.resampling import CPU, Interpolation
+from nnseg_ext.networks.configuration import Configuration
 
 ROUNDING = 1e-4
 _VOXELWISE = (schemes.CTNormalization, schemes.NoNormalization)
@@ -43,11 +44,11 @@ class Prepared:
 
 
 class Preprocessor:
-    def __init__(self, configuration: Mapping[str, Any], intensities: Mapping[str, Any]) -> None:
+    def __init__(self, configuration: Configuration, intensities: Mapping[str, Any]) -> None:
         """`intensities` is the plans' `foreground_intensity_properties_per_channel`."""
         self.configuration = configuration
-        names, self.masked = configuration["normalization_schemes"], configuration["use_mask_for_norm"]
-        preprocessor = configuration["preprocessor_name"]
+        names, self.masked = configuration.normalization_schemes, configuration.use_mask_for_norm
+        preprocessor = configuration.preprocessor_name
         if unknown := {*names, preprocessor} - {*_SCHEMES, "DefaultPreprocessor"}:
             raise InputError(f"The plans name {min(unknown)}, which is not supported. Use nnUNetv2_predict.")
         self.schemes = [
@@ -58,14 +59,14 @@ class Preprocessor:
     def prepare(self, scan: Volume, device: torch.device = CPU) -> Prepared:
         crop, own = scan.nonzero_box() or whole(scan.grid.shape), scan.grid.spacing
         image = scan.voxels[(slice(None), *crop)]
-        # A 2D configuration names two spacings, and keeps the native slices.
-        spacing = [*own[: -len(self.configuration["spacing"])], *self.configuration["spacing"]]
+        spacing = [*own[: -len(self.configuration.spacing)], *self.configuration.spacing]
         shape = tuple(
             max(round(old / new * length), 1)
             for old, new, length in zip(own, spacing, image.shape[1:], strict=True)
         )
-        there = Interpolation.planned(self.configuration, "resampling_fn_data", own, spacing)
-        back = Interpolation.planned(self.configuration, "resampling_fn_probabilities", spacing, own)
+        entries = self.configuration.model_extra or {}
+        there = Interpolation.planned(entries, "resampling_fn_data", own, spacing)
+        back = Interpolation.planned(entries, "resampling_fn_probabilities", spacing, own)
         if back.order > 1:
             raise InputError("The plans resample logits with a spline. Use nnUNetv2_predict.")
         if all(isinstance(scheme, _VOXELWISE) for scheme in self.schemes):

@@ -58,7 +58,7 @@ def make_recipe(
     optimizer = given.optimizer or (parent.optimizer if parent else usual)
     rates = (MUON_RATES if optimizer == "muon" else ADAM_RATES)[start]
     rate = given.learning_rate or (SGD_RATES[start] if optimizer == "sgd" else rates[is_long])
-    hurried = new_head and optimizer != "sgd" and not is_long and given.learning_rate is None
+    fast_head = new_head and optimizer != "sgd" and not is_long and given.learning_rate is None
     mirror = given.mirror if given.mirror is not None else bool(parent.mirror_axes) if parent else is_long
     training = given.model_dump(include=set(Training.model_fields))
     if parent and parent.distort == "strong" and "distort" not in given.model_fields_set:
@@ -69,7 +69,7 @@ def make_recipe(
         steps_per_epoch=per_epoch,
         optimizer=optimizer,
         learning_rate=rate,
-        head_learning_rate=given.head_learning_rate or (NEW_HEAD_RATE if hurried else rate),
+        head_learning_rate=given.head_learning_rate or (NEW_HEAD_RATE if fast_head else rate),
         mirror_axes=tuple(range(len(patch) - sided)) if mirror else (),
         max_rotation=min(_nnunet_rotation(patch), 180 if is_long and not sided else SMALL_ROTATION),
         deep_supervision=deep_supervision,

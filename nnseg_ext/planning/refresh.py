@@ -7,14 +7,16 @@ from pathlib import Path
 
 import torch
 
+from nnseg_ext.data.artifacts import Key, remembered
 from nnseg_ext.data.dataset import Case, Dataset
-from nnseg_ext.data.files import remembered, staged
+from nnseg_ext.data.files import staged
 from nnseg_ext.data.sparse import annotated_slices
 from nnseg_ext.errors import StalePlansError
+from nnseg_ext.planning.case_store import CaseStore
+from nnseg_ext.planning.catalogue import graph
 from nnseg_ext.planning.plans import ISOTROPIC, Plans
 from nnseg_ext.planning.preprocessing import Preprocessor
 from nnseg_ext.planning.splits import Cohort
-from nnseg_ext.planning.store import Store
 from nnseg_ext.progress import MAX_WORKERS, map_cases
 
 log = logging.getLogger(__name__)
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def preprocess(raw: Dataset, cohort: Cohort, plans: Plans, folder: Path) -> None:
     """Preprocess what is missing or has changed, and nothing else."""
-    stores, signatures = _stores(plans, folder), raw.case_signatures
+    stores, signatures, stages = _stores(plans, folder), raw.case_signatures, graph(plans)
 
     def update(case: Case) -> None:
         read = cache(partial(raw.read, case))
@@ -33,8 +35,8 @@ def preprocess(raw: Dataset, cohort: Cohort, plans: Plans, folder: Path) -> None
                 raise StalePlansError(
                     f"{case.label}: it gained or lost its unannotated part. Run `nnseg plan` again."
                 )
-            prepared = Preprocessor(plans.configuration(name), plans.intensities).prepare(scan)
-            stores[name].save(case.name, prepared, labels.voxels if labels else None)
+            prepared = Preprocessor(plans.configurations[name], plans.intensities).prepare(scan)
+            stores[name].save(case.name, prepared, raw.annotation(case, labels).codes if labels else None)
             if case.label and labels and name == ISOTROPIC:
                 annotated = annotated_slices(labels.voxels, raw.names.ignore)
                 if collisions := prepared.frame.slice_collisions(annotated):
@@ -43,12 +45,12 @@ def preprocess(raw: Dataset, cohort: Cohort, plans: Plans, folder: Path) -> None
                     shutil.copyfile(case.label, draft)
 
         for name, store in stores.items():
-            if not case.label and plans.leaves_out_pseudo_labels(name):
+            if not case.label and name in stages and not stages[name].reads_unlabelled(plans, name):
                 continue
             record = store.records / case.name
             if not ((store.labelled if case.label else store.unlabelled) / f"{case.name}.pkl").exists():
                 record.unlink(missing_ok=True)
-            remembered(record, [store.signature, signatures[case.name]], partial(save, name))
+            remembered(record, Key.of(store.signature, signatures[case.name]), partial(save, name))
 
     names = [*cohort.labelled, *(cohort.unlabelled if plans.pipeline.unlabelled_limit else ())]
     # Cases run side by side, and threads within each would only wait for one another.
@@ -69,8 +71,10 @@ def remove_other_cases(cohort: Cohort, plans: Plans, folder: Path) -> None:
                     file.unlink()
 
 
-def _stores(plans: Plans, folder: Path) -> dict[str, Store]:
+def _stores(plans: Plans, folder: Path) -> dict[str, CaseStore]:
     configurations = plans.content["configurations"]
     return {
-        name: Store(folder, plans, name) for name, own in configurations.items() if "data_identifier" in own
+        name: CaseStore(folder, plans, name)
+        for name, own in configurations.items()
+        if "data_identifier" in own
     }

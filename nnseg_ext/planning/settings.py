@@ -2,22 +2,27 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    BaseModel,
+    AfterValidator,
     ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    create_model,
     field_validator,
 )
+from pydantic_core import PydanticCustomError
 
+from nnseg_ext.data.frozen import Strict
 from nnseg_ext.data.workspace import bundled
 from nnseg_ext.errors import InputError
+from nnseg_ext.networks.catalogue import NETWORKS
+from nnseg_ext.planning.catalogue import METHODS, stage_types
 from nnseg_ext.planning.effects import refusals
 
 if sys.version_info >= (3, 11):
@@ -31,24 +36,27 @@ Edge = Annotated[int, Field(ge=8, le=1024)]
 UNetEdge = Annotated[int, Field(ge=8, le=256)]
 Spacing = Annotated[float, Field(ge=0.05, le=50)]
 Optimizer = Literal["sgd", "adam", "adamw", "muon"]
-MethodName = Literal[
-    "teacher_student",
-    "supervised",
-    "entropy_min",
-    "mean_teacher",
-    "cross_pseudo",
-    "bidirectional",
-    "nnunet",
-    "classical",
-]
-ExpertStart = Literal["generalist", "new_head", "random"]
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)\s*")
 
 
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+def one_of(choices: Callable[[], Collection[str]]) -> AfterValidator:
+    """For a name from a table."""
+
+    def check(name: str) -> str:
+        if name not in choices():
+            raise PydanticCustomError("choice", f"Input should be one of {', '.join(choices())}")
+        return name
+
+    return AfterValidator(check)
+
+
+def networks_for(stage: str) -> AfterValidator:
+    return one_of(lambda: [name for name, spec in NETWORKS.items() if stage in spec.stages])
+
+
+MethodName = Annotated[str, one_of(METHODS.keys)]
 
 
 class Training(Strict):
@@ -79,12 +87,18 @@ class StageSettings(Training):
 
 
 class NetworkSettings(StageSettings):
+    """For a stage with a network of its own size."""
+
     batch: PositiveInt | None = None
     width: PositiveInt | None = None
     deep_supervision: bool = True
+    patch: tuple[UNetEdge, UNetEdge, UNetEdge] | None = None
 
 
-class Pretrained(Strict):
+class Pretrained(NetworkSettings):
+    """For a stage whose network can be chosen."""
+
+    network: str
     weights: str = "imagenet"
     window: Annotated[int, Field(ge=2)] | None = None
 
@@ -98,30 +112,11 @@ class Pretrained(Strict):
         return str(file)
 
 
-class TeacherSettings(NetworkSettings, Pretrained):
-    network: Literal["swin_light", "swin", "transunet", "utnet"] = "swin_light"
-    patch: tuple[Edge, Edge] | None = None
-    spacing: Spacing | None = None
-
-
-class UNetSettings(NetworkSettings):
-    patch: tuple[UNetEdge, UNetEdge, UNetEdge] | None = None
-
-
-class StudentSettings(UNetSettings, Pretrained):
-    network: Literal["unet", "resenc", "unet2d", "unpadded", "swin", "swin3d", "swinunetr", "unetr"] = "unet"
-
-
-class LocatorSettings(UNetSettings):
-    spacing: Spacing | None = None
-
-
-class ExpertSettings(StageSettings):
-    start: ExpertStart = "generalist"
-    zoom: Annotated[float, Field(ge=1, le=3)] | None = None
-
-
 class Settings(Strict):
+    """Each stage adds a section, of the type that it declares."""
+
+    model_config = ConfigDict(extra="allow")
+
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     folds: Annotated[int, Field(ge=2)]
     min_validation_patients: Annotated[int, Field(ge=2)]
@@ -133,11 +128,9 @@ class Settings(Strict):
     largest_component: bool = True
     compact: list[str] | None = None
     experts: list[str] | None = None
-    teacher: TeacherSettings
-    student: StudentSettings
-    locator: LocatorSettings
-    expert: ExpertSettings
-    refiner: StageSettings
+
+    def section(self, name: str) -> Any:
+        return getattr(self, name)
 
 
 def load_settings(preset: str | None = None, overrides: Sequence[str] = ()) -> Settings:
@@ -159,10 +152,14 @@ def load_settings(preset: str | None = None, overrides: Sequence[str] = ()) -> S
     own = [key for layer in layers[2 if (preset or "default") in _shipped() else 1 :] for key in _keys(layer)]
     for layer in layers:
         _merge(content, layer)
+    sections = {kind.section: kind.settings_type for kind in stage_types() if kind.section}
+    fields: Any = {name: (kind, Field({}, validate_default=True)) for name, kind in sections.items()}
     try:
-        settings = Settings.model_validate(content)
+        checked = create_model("Settings", __base__=(Settings, Strict), **fields).model_validate(content)
     except ValidationError as error:
         raise InputError("\n".join(map(_explain, error.errors()))) from error
+    # A class that is made at run time could not be sent to a worker.
+    settings = Settings.model_construct(checked.model_fields_set, **dict(checked))
     if idle := list(refusals(settings, dict.fromkeys(own))):
         raise InputError("\n".join(idle))
     return settings

@@ -11,14 +11,15 @@ import torch
 from nnseg_ext.data.files import staged
 from nnseg_ext.data.names import Names
 from nnseg_ext.networks.build import Weights, build_network, heads, start_at_priors
-from nnseg_ext.planning.plans import TEACHER, Plans
+from nnseg_ext.networks.configuration import Configuration
+from nnseg_ext.planning.plans import Plans
 
 STARTS = "starts"
 
 
 @dataclass(frozen=True)
 class TrainedNetwork:
-    configuration: dict[str, Any]
+    configuration: Configuration
     weights: Callable[[], Weights]
 
 
@@ -30,8 +31,8 @@ class Start:
     """Differs for other weights."""
     structures: Sequence[str]
     """Those of the networks' outputs after the background's."""
-    intensities: dict[str, Any]
-    hounsfield: list[bool]
+    intensities: Mapping[str, Any]
+    hounsfield: Sequence[bool]
     networks: Mapping[str, TrainedNetwork]
     """By the name of their configuration."""
 
@@ -44,7 +45,7 @@ class Start:
         names: Names,
         weights: Mapping[str, Callable[[], Weights]],
     ) -> "Start":
-        networks = {name: TrainedNetwork(plans.configuration(name), own) for name, own in weights.items()}
+        networks = {name: TrainedNetwork(plans.configurations[name], own) for name, own in weights.items()}
         return cls(
             title, identity, list(names.structures), plans.intensities, plans.pipeline.hounsfield, networks
         )
@@ -55,24 +56,12 @@ class Start:
         known = {meanings.get(name): row for row, name in enumerate(self.structures, start=1)}
         return {0: 0} | {label: known[name] for name, label in names.classes.items() if name in known}
 
-    def has_all(self, names: Names, experts: Sequence[str], teacher: bool) -> bool:
-        """Whether it knows every structure, and has each of these networks trained."""
-        return (
-            self.rows(names).keys() >= set(names.classes.values())
-            and all(self.expert(names.classes[name], names) for name in experts)
-            and (TEACHER in self.networks or not teacher)
-        )
+    def knows_all(self, names: Names) -> bool:
+        return self.rows(names).keys() >= set(names.classes.values())
 
     def expert(self, label: int, names: Names) -> TrainedNetwork | None:
-        row = self.rows(names).get(label)
-        return next(
-            (
-                each
-                for each in self.networks.values()
-                if row and each.configuration.get("expert", {}).get("label") == row
-            ),
-            None,
-        )
+        experts = {own.label: each for each in self.networks.values() if (own := each.configuration.expert)}
+        return experts.get(self.rows(names).get(label, 0))
 
 
 def start_file(preprocessed: Path, name: str) -> Path:
@@ -81,12 +70,11 @@ def start_file(preprocessed: Path, name: str) -> Path:
 
 def write_starts(start: Start, plans: Plans, names: Names, preprocessed: Path) -> None:
     """Each stage's first weights, with outputs for the plans' structures."""
-    for name in plans.content["configurations"]:
-        if own := plans.recipe(name).start:
-            configuration = plans.configuration(name)
+    for name, configuration in plans.configurations.items():
+        if own := plans.recipes[name].start:
             source = (
-                start.expert(plans.expert(name).label, names)
-                if "expert" in configuration
+                start.expert(configuration.expert.label, names)
+                if configuration.expert
                 else start.networks[name]
             )
             assert source is not None
@@ -100,9 +88,9 @@ def write_starts(start: Start, plans: Plans, names: Names, preprocessed: Path) -
 
 
 def _with_new_outputs(
-    trained: Weights, configuration: dict[str, Any], plans: Plans, rows: dict[int, int]
+    trained: Weights, configuration: Configuration, plans: Plans, rows: dict[int, int]
 ) -> Weights:
-    if configuration.get("expert", {}).get("start", "generalist") != "generalist":
+    if configuration.expert and configuration.expert.start != "generalist":
         return trained  # Its two outputs stay what they were.
     torch.manual_seed(plans.pipeline.seed)
     shares = torch.tensor(plans.pipeline.class_shares)

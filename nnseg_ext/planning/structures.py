@@ -9,8 +9,8 @@ from statistics import fmean
 import numpy as np
 from scipy import ndimage
 
-from nnseg_ext.data.components import class_boxes, largest_piece
 from nnseg_ext.data.volumes import Volume
+from nnseg_ext.geometry.components import class_boxes, largest_component
 
 # Shares of a structure that its largest piece must hold: in 3D, and on its axial slices. A winding tube
 # can pass the first but not the second, which is also all that sparse labels can show.
@@ -56,8 +56,8 @@ def measure_shapes(labels: Volume, ignore: int) -> dict[int, Shape]:
             centre=(centre - np.array(labels.grid.shape[1:]) / 2) * spacing[1:],
             extent=mask.shape * spacing,
             width=float(np.sqrt(mask.sum() / len(drawn) * spacing[1:].prod())),
-            whole_in_slices=float(sum(largest_piece(plane).sum() for plane in sample) / sample.sum()),
-            whole_in_3d=float(largest_piece(mask).sum() / mask.sum()) if complete else None,
+            whole_in_slices=float(sum(largest_component(plane).sum() for plane in sample) / sample.sum()),
+            whole_in_3d=float(largest_component(mask).sum() / mask.sum()) if complete else None,
         )
     return shapes
 

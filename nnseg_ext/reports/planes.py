@@ -21,15 +21,6 @@ def palette(colours: Sequence[str]) -> np.ndarray:
     return 255 * np.array([to_rgb(colour) for colour in ("black", *colours)])
 
 
-def busiest_point(mask: np.ndarray) -> tuple[int, ...]:
-    """A (z, y, x) in the thick of a mask, or the middle of an empty one."""
-    if not mask.any():
-        return tuple(length // 2 for length in mask.shape)
-    z = int(np.count_nonzero(mask, axis=(1, 2)).argmax())
-    y, x = ndimage.maximum_position(ndimage.distance_transform_cdt(np.pad(mask[z], 1))[1:-1, 1:-1])
-    return z, int(y), int(x)
-
-
 def three_planes(
     scan: Volume,
     labels: np.ndarray,

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from nnseg_ext.data.grid import bounding_box
+from nnseg_ext.geometry.grid import bounding_box
 from nnseg_ext.reports.planes import PICTURE_PIXELS, palette
 
 FRAMES = 12

@@ -129,6 +129,10 @@ class Cohorts:
             folder / dataset.LABELS,
             {f"{case}{ending}": file for case in labelled if (file := cases[case].label)},
         )
+        _link(
+            folder / dataset.PARTIAL,
+            {file.name: file for case in labelled for file in self.source.partial_files(case)},
+        )
         # Predictions are scored against the data set's own labels in its numbers, or the user's in theirs.
         dropped = ("dataset", "nnseg") if self.spec.folds else ("dataset",)
         description: dict[str, Any] = {k: v for k, v in self.source.description.items() if k not in dropped}

@@ -1,13 +1,14 @@
 """A study's runs: their plans, and the stages that they share."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 from nnseg_ext.data.files import digest
 from nnseg_ext.errors import InputError
-from nnseg_ext.planning.effects import NNUNETS_OWN
+from nnseg_ext.networks.catalogue import NETWORKS, Unpadded, is_nnunets
+from nnseg_ext.planning.catalogue import METHODS
 from nnseg_ext.planning.fingerprint import Fingerprint
 from nnseg_ext.planning.hardware import Hardware, RememberedHardware
 from nnseg_ext.planning.plan import describe
@@ -15,13 +16,14 @@ from nnseg_ext.planning.planner import Planner
 from nnseg_ext.planning.plans import ISOTROPIC, TEACHER, Plans
 from nnseg_ext.planning.settings import Settings, load_settings
 from nnseg_ext.planning.splits import Cohort
+from nnseg_ext.stages.base import Stage
 from nnseg_ext.study.cohorts import Cohorts, Part
 from nnseg_ext.study.spec import Variant, variants
 from nnseg_ext.training.fold import Fold
 
 
 @dataclass(frozen=True)
-class Run:
+class StudyRun:
     variant: Variant
     seed: int
     part: Part
@@ -30,17 +32,23 @@ class Run:
     settings: Settings
 
     @property
-    def stages(self) -> list[str]:
-        return [TEACHER] if self.variant.method.stage == "teacher" else list(self.fold.stages)
+    def stages(self) -> dict[str, Stage]:
+        stages = self.fold.stages
+        return {TEACHER: stages[TEACHER]} if self.variant.method.stage == "teacher" else stages
+
+    @property
+    def shared(self) -> list[Stage]:
+        """Those that an earlier run trains."""
+        return [stage for stage in self.stages.values() if stage.owner != self.fold.plans.name]
 
     @property
     def own_seconds(self) -> float:
         """Expected, for what no earlier run trains."""
         plans = self.fold.plans
-        seconds = {stage: plans.recipe(stage).expected_seconds for stage in self.fold.stages}
-        own = [stage for stage in self.stages if self.fold.owner(stage) == plans.name]
+        seconds = {name: recipe.expected_seconds for name, recipe in plans.recipes.items()}
+        own = self.stages.keys() - {stage.name for stage in self.shared}
         pseudo_labels = plans.pipeline.expected_seconds - sum(seconds.values()) if TEACHER in own else 0
-        return sum(seconds[stage] for stage in own) + max(pseudo_labels, 0)
+        return sum(seconds.get(name, 0) for name in own) + max(pseudo_labels, 0)
 
 
 @dataclass
@@ -50,7 +58,7 @@ class RunPlanner:
     _owners: dict[str, str] = field(default_factory=dict)
     """From what a stage is made of to the first plans that train it."""
 
-    def runs(self) -> Iterator[Run]:
+    def runs(self) -> Iterator[StudyRun]:
         spec, workspace = self.cohorts.spec, self.cohorts.workspace
         hardware = RememberedHardware(self.hardware, self.cohorts.out / "work" / "speeds", anywhere=True)
 
@@ -58,12 +66,12 @@ class RunPlanner:
             return Planner(part.dataset, fingerprint, settings, hardware, spec.seconds, training_only=True)
 
         @cache
-        def prepared(labels: Any, folds: int, index: int) -> tuple[Part, Fingerprint, dict[str, Any]]:
+        def prepared(labels: Any, folds: int, index: int) -> tuple[Part, Fingerprint, Plans]:
             part = self.cohorts.part(labels, folds, index)
             fingerprint = describe(part.dataset, workspace.preprocessed / part.dataset.folder.name)
             with workspace.activated():
                 plans = planner(part, fingerprint, load_settings(spec.preset, spec.set)).plan()
-            return part, fingerprint, plans.configuration(ISOTROPIC)
+            return part, fingerprint, plans
 
         for seed in spec.seeds:
             for variant in variants(spec):
@@ -74,56 +82,46 @@ class RunPlanner:
                         with workspace.activated():
                             own = planner(part, fingerprint, settings)
                             plans = own.plan()
-                        if variant.method.stage == "teacher" and not plans.pipeline.taught:
+                        if variant.method.stage == "teacher" and TEACHER not in plans.configurations:
                             raise InputError("It asks for the teacher, but there is nothing to pseudo-label.")
                     except InputError as error:
                         raise InputError(f"{variant.name}: {error}") from error
-                    plans.content["plans_name"] = f"plans{digest([variant.name, seed])[:10]}"
                     fold = Fold(workspace, plans, 0 if spec.select else "all")
-                    run = Run(variant, seed, part, own.cohort, fold, settings)
-                    self._share(run, plans)
-                    yield run
+                    yield self._share(StudyRun(variant, seed, part, own.cohort, fold, settings))
 
-    def _settings(self, variant: Variant, seed: int, common: dict[str, Any]) -> Settings:
-        """Unless it says otherwise, a method gets the study's common spacing, patch, bends and width."""
-        spec = self.cohorts.spec
+    def _settings(self, variant: Variant, seed: int, plans: Plans) -> Settings:
+        """Unless it says otherwise, a method gets the study's spacing, patch, deformation and width."""
+        spec, common = self.cohorts.spec, plans.configurations[ISOTROPIC]
         preset, overrides = (
             variant.method.preset or spec.preset,
             [*spec.set, *variant.overrides, f"seed={seed}"],
         )
         own = load_settings(preset, overrides)
-        network, sizes = own.student.network, common["architecture"]["arch_kwargs"]
-        if variant.method.preset or network in ("swin", "unpadded") or len(common["patch_size"]) < 3:
+        network = NETWORKS[own.section("student").network]
+        # Slice networks and the unpadded U-Net size their patches in ways of their own.
+        own_patch = isinstance(network.layout, Unpadded) or (
+            network.dimensions == 2 and not network.is_nnunets
+        )
+        if variant.method.preset or own_patch or len(common.patch_size) < 3:
             return own
-        pinned = [
-            f"spacing={common['spacing'][0]}",
-            f"student.patch={common['patch_size']}",
-        ]
-        if own.method != "nnunet":
-            pinned.append(f"student.distort={str(common['nnseg']['distort']).lower()}")
-        if network in NNUNETS_OWN and "features_per_stage" in sizes:
-            pinned.append(f"student.width={sizes['features_per_stage'][0]}")
+        pinned = [f"spacing={common.spacing[0]}", f"student.patch={list(common.patch_size)}"]
+        if not (own.method and METHODS[own.method].stock_recipe):
+            pinned.append(f"student.distort={str(plans.recipes[ISOTROPIC].distort).lower()}")
+        if network.is_nnunets and is_nnunets(common):
+            pinned.append(f"student.width={common.width}")
         return load_settings(preset, [*pinned, *overrides])
 
-    def _share(self, run: Run, plans: Plans) -> None:
-        fold, configurations = run.fold, plans.content["configurations"]
-        for name, own in configurations.items():
+    def _share(self, run: StudyRun) -> StudyRun:
+        """The run with plans of its own name, which point to the data and the stages of earlier runs."""
+        fold, content = run.fold, run.fold.plans.to_json()
+        name = content["plans_name"] = f"plans{digest([run.variant.name, run.seed])[:10]}"
+        for configuration, own in content["configurations"].items():
             if "data_identifier" in own:
-                own["data_identifier"] = f"nnseg_{fold.store(name).signature}"
+                own["data_identifier"] = f"nnseg_{fold.store(configuration).signature}"
         lineages: dict[str, str] = {}
-        for stage in run.stages:
-            needs = [lineages[need] for need in fold.needs(stage)]
-            taught = [plans.pipeline.unlabelled_limit, plans.pipeline.largest_component] * (
-                TEACHER in fold.needs(stage)
-            )
-            lineages[stage] = digest(
-                [
-                    fold.dataset_name,
-                    fold.stages[stage],
-                    fold.settings_signature(stage),
-                    fold.weights_signature(stage),
-                    needs,
-                    taught,
-                ]
-            )
-            configurations[stage]["trained_by"] = self._owners.setdefault(lineages[stage], plans.name)
+        for stage in run.stages.values():
+            needs = [lineages[need] for need in stage.needs]
+            lineage = lineages[stage.name] = digest([fold.dataset_name, stage.identity(), needs])
+            if stage.trains:
+                content["configurations"][stage.name]["trained_by"] = self._owners.setdefault(lineage, name)
+        return replace(run, fold=replace(fold, plans=Plans.parse(content, name)))

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, ValidationError
 
+from nnseg_ext.data.frozen import Strict
 from nnseg_ext.errors import InputError
-from nnseg_ext.planning.settings import Strict, load_settings, parse_budget, read_toml
+from nnseg_ext.planning.settings import load_settings, parse_budget, read_toml
 
 MAX_RUNS = 5000
 
@@ -32,7 +33,7 @@ class Sweep(Strict):
     values: Annotated[list[int | float | Name], Field(min_length=1)]
 
 
-class Method(Strict):
+class MethodEntry(Strict):
     name: Name
     preset: str | None = None
     set: Annotated[list[str], OneOrMore] = []
@@ -41,7 +42,7 @@ class Method(Strict):
 
 
 class Spec(Strict):
-    methods: Annotated[list[Method], Field(min_length=1)]
+    methods: Annotated[list[MethodEntry], Field(min_length=1)]
     dataset: int | str | None = None
     budget: str | None = None
     """For each run."""
@@ -64,7 +65,7 @@ class Variant:
     """One line of the leaderboard."""
 
     name: str
-    method: Method
+    method: MethodEntry
     labels: int | Literal["all"]
     folds: int
     """0 where there is a test set."""
@@ -77,7 +78,18 @@ class Variant:
 
 
 def read_spec(file: Path, given: dict[str, Any]) -> Spec:
-    """`given` replaces entries of the file, but its `set` comes after the file's. Paths start at the file."""
+    """Read and check a study file.
+
+    Args:
+        file: In TOML. Its paths start at its own folder.
+        given: Replaces entries of the file, but its `set` comes after the file's.
+
+    Returns:
+        What `study` takes.
+
+    Raises:
+        InputError: An entry or a method's setting cannot be used.
+    """
     content = read_toml(file)
     for key in ("test_images", "test_labels"):
         if isinstance(content.get(key), str):

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
+from nnseg_ext.data.artifacts import Key, remembered
 from nnseg_ext.data.dataset import Dataset
-from nnseg_ext.data.files import read_json, remembered, stamp, visible_entries, write_json
+from nnseg_ext.data.files import read_json, visible_entries, write_json
 from nnseg_ext.data.locks import locked
 from nnseg_ext.data.outputs import Output
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError
 from nnseg_ext.evaluation.evaluate import evaluate
 from nnseg_ext.evaluation.leaderboard import Leaderboard
-from nnseg_ext.inference.checkpoints import read_checkpoint
+from nnseg_ext.inference.folder import open_model
 from nnseg_ext.inference.predict import predict
 from nnseg_ext.networks.build import build_network
 from nnseg_ext.networks.devices import choose_device
@@ -26,12 +27,12 @@ from nnseg_ext.pipeline.stage_jobs import stage_jobs
 from nnseg_ext.pipeline.train import write_model
 from nnseg_ext.planning.hardware import Hardware, LocalHardware
 from nnseg_ext.planning.plan import write_plans
-from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, REFINER, TEACHER
+from nnseg_ext.planning.plans import LOCATOR, TEACHER
 from nnseg_ext.planning.settings import format_duration
 from nnseg_ext.progress import print_table, track
 from nnseg_ext.study.cohorts import Cohorts
 from nnseg_ext.study.report import Costs, write_study_report
-from nnseg_ext.study.runs import Run, RunPlanner
+from nnseg_ext.study.runs import RunPlanner, StudyRun
 from nnseg_ext.study.spec import Spec
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,22 @@ def study(
     workspace: Workspace | None = None,
     hardware: Hardware | None = None,
 ) -> Leaderboard | None:
-    """Run methods x label counts x seeds x folds, and score them. The same call resumes."""
+    """StudyRun methods x label counts x seeds x folds, and score them. The same call resumes.
+
+    Args:
+        spec: From `read_spec`.
+        out: The folder for the work, the models, the tables and the report.
+        engine: The device, the number of workers and the Slurm options.
+        dry_run: Only list the runs and their expected times.
+        workspace: nnU-Net's three folders. By default those of the `nnUNet_*` variables.
+        hardware: Gives the networks' speeds, in place of timing them.
+
+    Returns:
+        The scores, or None for a dry run.
+
+    Raises:
+        InputError: The data set or a method's settings cannot be used, or `out` holds something else.
+    """
     workspace, engine, out = workspace or Workspace.from_environment(), engine or Engine(), out.absolute()
     if spec.dataset is None:
         raise InputError("The study names no data set. Give --dataset.")
@@ -89,19 +105,17 @@ def study(
         )
 
 
-def _title(run: Run) -> str:
+def _title(run: StudyRun) -> str:
     return f"{run.variant.name}, seed {run.seed}, {run.fold.dataset_name}"
 
 
-def _predictions(run: Run, out: Path) -> Path:
+def _predictions(run: StudyRun, out: Path) -> Path:
     return out / "predictions" / f"{run.variant.name}_seed{run.seed}"
 
 
-def _list(runs: Sequence[Run]) -> None:
-    def row(run: Run) -> list[str]:
-        shared = [
-            run.fold.role(stage) for stage in run.stages if run.fold.owner(stage) != run.fold.plans.name
-        ]
+def _list(runs: Sequence[StudyRun]) -> None:
+    def row(run: StudyRun) -> list[str]:
+        shared = [stage.role for stage in run.shared]
         data = run.fold.dataset_name.removeprefix("Dataset001_").replace("_", " ")
         return [run.variant.name, str(run.seed), data, ", ".join(shared), format_duration(run.own_seconds)]
 
@@ -110,22 +124,16 @@ def _list(runs: Sequence[Run]) -> None:
     print_table(title, ("Method", "Seed", "Data", "Shared with an earlier run", "Time"), map(row, runs))
 
 
-def _test(run: Run, out: Path, device: torch.device) -> Costs:
+def _test(run: StudyRun, out: Path, device: torch.device) -> Costs:
     fold = run.fold
     if run.variant.method.stage == "teacher":
-        model, networks = fold.checkpoint(TEACHER).parents[1], [TEACHER]
-        source: Any = fold.run(TEACHER)
+        model, networks = fold.networks[TEACHER].checkpoint().parents[1], [TEACHER]
+        source: Any = fold.networks[TEACHER].run
     else:
         model = out / "models" / _predictions(run, out).name / fold.dataset_name
         parts = write_model([fold], model, device, origin=fold.plans.name).composition
-        networks = [
-            parts.base,
-            *[ISOTROPIC] * (parts.base == REFINER),
-            *map(fold.plans.expert_configuration, parts.experts),
-        ]
-        networks = [
-            name for name in networks + [LOCATOR] * bool(parts.experts or parts.skips) if name in fold.stages
-        ]
+        with open_model(model) as stored:
+            networks = stored.trained.networks_of([parts.base, *[LOCATOR] * parts.skips])
         source = read_json(model / "model.json")
     scans, folder = run.part.test_scans, _predictions(run, out)
 
@@ -136,23 +144,12 @@ def _test(run: Run, out: Path, device: torch.device) -> Costs:
             results = predict(model, scans, folder, device=device.type, overwrite=True, quiet=True)
             return (time.monotonic() - started) / len(results)
 
-    inputs = [stamp(file) for file in sorted(scans.rglob("[!.]*")) if file.is_file()]
-    predicting = remembered(folder / f".{fold.dataset_name}.seconds", [source, inputs], timed)
+    key = Key.of(source, files=sorted(filter(Path.is_file, scans.rglob("[!.]*"))))
+    predicting = remembered(folder / f".{fold.dataset_name}.seconds", key, timed)
     channels, classes = len(fold.plans.pipeline.hounsfield), len(fold.plans.pipeline.class_shares)
-    built = (build_network(fold.plans.configuration(name), channels, classes) for name in networks)
+    built = (build_network(fold.plans.configurations[name], channels, classes) for name in networks)
     parameters = sum(weight.numel() for network in built for weight in network.parameters())
     log.info(f"Finished: {_title(run)}")
-    return Costs(len(run.cohort.patients), parameters, _training_seconds(run), predicting)
-
-
-def _training_seconds(run: Run) -> float:
-    """As measured, and with shared stages counted in full."""
-    fold, seconds = run.fold, 0.0
-    for stage in run.stages:
-        history = read_checkpoint(fold.checkpoint(stage))["logging"]
-        seconds += sum(history["epoch_end_timestamps"]) - sum(history["epoch_start_timestamps"])
-    if any(TEACHER in fold.needs(stage) for stage in run.stages):
-        seconds += sum(
-            fold.pseudo_files.record(case).get("seconds", 0) for case in fold.split.pseudo_labelled
-        )
-    return seconds
+    # As measured, and with shared stages counted in full.
+    training = sum(stage.seconds() for stage in run.stages.values())
+    return Costs(len(run.cohort.patients), parameters, training, predicting)

@@ -1,6 +1,7 @@
 """Augmentation of one patch, on whichever device holds it. The odds and ranges are nnU-Net's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from scipy.spatial.transform import Rotation
 from torch.nn import functional
 
 CUTOUT_EDGE = (0.1, 0.4)
+
+_Transform = Callable[[torch.Tensor, np.random.Generator], torch.Tensor]
 
 
 def random_warp(
@@ -49,19 +52,19 @@ def warp(
     labels: torch.Tensor,
     matrix: np.ndarray,
     patch: list[int],
-    bend: np.ndarray | None = None,
+    deformation: np.ndarray | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Sample a patch from the middle of a (channel, ...) image and its (...) labels.
 
-    `bend` is (axis, ...): shifts at a few points across the patch, as shares of half the image.
+    `deformation` is (axis, ...): shifts at a few points across the patch, as shares of half the image.
     """
-    knots = (2,) * len(patch) if bend is None else bend.shape[1:]
+    knots = (2,) * len(patch) if deformation is None else deformation.shape[1:]
     offsets = np.meshgrid(
         *(np.linspace(1 - edge, edge - 1, n) for edge, n in zip(patch, knots, strict=True)), indexing="ij"
     )
     # grid_sample counts from -1 to 1, and names the axes in reverse.
     points = np.tensordot(matrix / np.array(labels.shape)[:, None], offsets, 1) + (
-        0 if bend is None else bend
+        0 if deformation is None else deformation
     )
     grid = enlarge(to_device(points[::-1].copy(), image.device), patch).movedim(0, -1)[None]
     return (
@@ -71,28 +74,14 @@ def warp(
 
 
 def vary_intensities(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
-    odds = (0.1, 0.2, 0.15, 0.15, 0.25, 0.1, 0.3)
-    noisy, blurred, brighter, contrasted, coarse, inverse_gamma, gamma = random.random(len(odds)) < odds
-    deviation, channels = random.uniform(0, 0.1), []
-    for channel in image:
-        if noisy:
-            generator = torch.Generator(channel.device).manual_seed(int(random.integers(2**63)))
-            channel = channel + torch.empty_like(channel).normal_(0, deviation, generator=generator)
-        if blurred and random.random() < 0.5:
-            channel = blur(channel, random.uniform(0.5, 1, channel.ndim))
-        if brighter:
-            channel = channel * _around_one(random, 0.75, 1.25)
-        if contrasted:
-            stretched = (channel - channel.mean()) * _around_one(random, 0.75, 1.25) + channel.mean()
-            channel = stretched.clamp(channel.min(), channel.max())
-        if coarse and random.random() < 0.5:
-            channel = _coarsen(channel, random.uniform(0.5, 1))
-        if inverse_gamma:
-            channel = -_gamma(-channel, _around_one(random, 0.7, 1.5))
-        if gamma:
-            channel = _gamma(channel, _around_one(random, 0.7, 1.5))
-        channels.append(channel)
-    return torch.stack(channels)
+    draws = random.random(len(_INTENSITY_TRANSFORMS) + 1)
+    noise: tuple[float, _Transform] = (0.1, partial(_add_noise, deviation=random.uniform(0, 0.1)))
+    chosen = [
+        transform
+        for (odds, transform), draw in zip((noise, *_INTENSITY_TRANSFORMS), draws, strict=True)
+        if draw < odds
+    ]
+    return torch.stack([reduce(lambda values, apply: apply(values, random), chosen, each) for each in image])
 
 
 def cut_out(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
@@ -105,6 +94,13 @@ def cut_out(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
     image = image.clone()
     image[(slice(None), *map(slice, corner, corner + edges))] = 0
     return image
+
+
+def mirror(
+    axes: Sequence[int], image: torch.Tensor, labels: torch.Tensor, random: np.random.Generator
+) -> tuple[torch.Tensor, torch.Tensor]:
+    flips = [axis for axis in axes if random.random() < 0.5]
+    return image.flip([axis + 1 for axis in flips]), labels.flip(flips)
 
 
 def _around_one(random: np.random.Generator, low: float, high: float) -> float:
@@ -120,7 +116,17 @@ def blur(channel: torch.Tensor, sigmas: np.ndarray) -> torch.Tensor:
     return channel
 
 
-def _coarsen(channel: torch.Tensor, scale: float) -> torch.Tensor:
+def _add_noise(channel: torch.Tensor, random: np.random.Generator, deviation: float) -> torch.Tensor:
+    generator = torch.Generator(channel.device).manual_seed(int(random.integers(2**63)))
+    return channel + torch.empty_like(channel).normal_(0, deviation, generator=generator)
+
+
+def _contrast(channel: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
+    stretched = (channel - channel.mean()) * _around_one(random, 0.75, 1.25) + channel.mean()
+    return stretched.clamp(channel.min(), channel.max())
+
+
+def _low_resolution(channel: torch.Tensor, scale: float) -> torch.Tensor:
     small = [max(round(length * scale), 1) for length in channel.shape]
     coarse = functional.interpolate(channel[None, None], small, mode="nearest-exact")
     return functional.interpolate(
@@ -128,8 +134,19 @@ def _coarsen(channel: torch.Tensor, scale: float) -> torch.Tensor:
     )[0, 0]
 
 
-def _gamma(channel: torch.Tensor, exponent: float) -> torch.Tensor:
+def _gamma(channel: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
     """Keeps the mean and the deviation."""
     low, high = channel.aminmax()
-    curved = ((channel - low) / (high - low).clamp(min=1e-7)) ** exponent
+    curved = ((channel - low) / (high - low).clamp(min=1e-7)) ** _around_one(random, 0.7, 1.5)
     return (curved - curved.mean()) / curved.std().clamp(min=1e-7) * channel.std() + channel.mean()
+
+
+# Each with its odds for a patch. Blur and low resolution then take half of its channels.
+_INTENSITY_TRANSFORMS: list[tuple[float, _Transform]] = [
+    (0.2, lambda x, random: blur(x, random.uniform(0.5, 1, x.ndim)) if random.random() < 0.5 else x),
+    (0.15, lambda x, random: x * _around_one(random, 0.75, 1.25)),
+    (0.15, _contrast),
+    (0.25, lambda x, random: _low_resolution(x, random.uniform(0.5, 1)) if random.random() < 0.5 else x),
+    (0.1, lambda x, random: -_gamma(-x, random)),
+    (0.3, _gamma),
+]

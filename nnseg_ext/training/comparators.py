@@ -10,7 +10,8 @@ from torch import nn
 
 from nnseg_ext.networks.devices import mixed_precision
 from nnseg_ext.training.losses import Logits, mean_entropy, mean_over_processes, segmentation_loss
-from nnseg_ext.training.methods import Batch, Forward, Ramped
+from nnseg_ext.training.methods import Batch, Forward, Method, Ramped
+from nnseg_ext.training.trainer import StageTrainer
 
 AVERAGING = 0.99
 NOISE, NOISE_LIMIT = 0.1, 0.2
@@ -35,6 +36,11 @@ class MeanTeacher(Ramped):
     steps: int
     """In the whole training."""
     _decay: float = 0
+
+    @classmethod
+    def of(cls, trainer: StageTrainer) -> Method:
+        teacher, recipe = trainer.new_network().requires_grad_(False), trainer.recipe
+        return cls(recipe.ce_weight, recipe.consistency_weight, trainer.bare_network, teacher, recipe.steps)
 
     def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
         # A plain mean of all steps so far, until that is the slower of the two.
@@ -62,14 +68,15 @@ class MeanTeacher(Ramped):
 
 @dataclass
 class CrossTeaching(Ramped):
-    """Two networks, each of which also learns the other's best classes.
-
-    With cross-entropy this is cross pseudo supervision (Chen et al., 2021), and with Dice bidirectional
-    teaching (Qin et al., 2024).
-    """
+    """Cross pseudo supervision: two networks learn each other's classes (Chen et al., 2021)."""
 
     other: nn.Module
-    cross_ce_weight: float
+    cross_ce_weight: float = 1
+
+    @classmethod
+    def of(cls, trainer: StageTrainer) -> Method:
+        other = trainer.distributed(trainer.new_network())
+        return cls(trainer.recipe.ce_weight, trainer.recipe.consistency_weight, other)
 
     def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
         with mixed_precision(batch.images.device):
@@ -85,6 +92,13 @@ class CrossTeaching(Ramped):
 
     def companion(self) -> nn.Module:
         return self.other
+
+
+@dataclass
+class Bidirectional(CrossTeaching):
+    """The same with Dice in place of cross-entropy (Qin et al., 2024)."""
+
+    cross_ce_weight: float = 0
 
 
 def _unlabelled(logits: Logits, batch: Batch) -> torch.Tensor:

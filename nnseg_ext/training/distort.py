@@ -9,7 +9,7 @@ ODDS = 0.8
 # A standard deviation, in degrees.
 ROTATION = 10
 # The standard deviation in shares of half a patch, and the knots along an edge.
-USUAL_BEND, STRONG_BEND = (0.06, 5), (0.1, 7)
+USUAL_DEFORMATION, STRONG_DEFORMATION = (0.06, 5), (0.1, 7)
 # Logarithms: the most for all axes together, and for each by itself.
 SCALE, STRETCH = 0.2, 0.15
 # Standard deviations of the gain's logarithm: over the whole patch, and from place to place.
@@ -25,10 +25,10 @@ SHORT_ODDS, SHORTEST = 0.1, 0.25
 def random_shape(
     random: np.random.Generator, dimensions: int, turned: int, matrix: np.ndarray | None, strong: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Another body's proportions, unless nnU-Net's `matrix` has changed them, and a smooth bend."""
+    """Another body's proportions, unless nnU-Net's `matrix` has changed them, and an elastic deformation."""
     scales = np.exp(random.uniform(-SCALE, SCALE) + random.uniform(-STRETCH, STRETCH, turned))
     own = turning(dimensions, turned, random.normal(0, ROTATION, 3), scales)
-    deviation, knots = STRONG_BEND if strong else USUAL_BEND
+    deviation, knots = STRONG_DEFORMATION if strong else USUAL_DEFORMATION
     return own if matrix is None else matrix, random.normal(0, deviation, (dimensions, *[knots] * dimensions))
 
 
@@ -43,7 +43,7 @@ def shade(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
     return darkest + (image - darkest) * enlarge(to_device(np.exp(knots), image.device), image.shape[1:])
 
 
-def bend_intensities(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
+def remap_intensities(image: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
     """A random curve from old values to new ones, as tissues differ between scanners and contrast phases."""
     if random.random() > ODDS:
         return image
@@ -63,7 +63,7 @@ def shift_structures(
         return image
     shifts = random.normal(0, STRUCTURE_SHIFT, (len(image), ignore + 1))
     shifts[:, [0, ignore]] = 0
-    sigmas, classes = np.full(labels.ndim, STRUCTURE_BLUR[labels.ndim]), labels.long()
+    sigmas, classes = np.full(labels.ndim, STRUCTURE_BLUR[labels.ndim]), labels.long().clamp(max=ignore)
     return image + torch.stack([blur(each[classes], sigmas) for each in to_device(shifts, image.device)])
 
 

@@ -44,9 +44,9 @@ def mean_over_processes(values: torch.Tensor) -> torch.Tensor:
 
 
 def hide_in_background(logits: Logits, undrawn: torch.Tensor | None) -> Logits:
-    """Count the classes that a patch's case did not annotate as its background, so they get no loss.
+    """Count the classes that nobody decided at a voxel as its background, so they get no loss.
 
-    `undrawn` is (batch, class). This is the marginal loss: their probability adds to the background's.
+    `undrawn` is (batch, class, ...). This is the marginal loss: their probability adds to the background's.
     """
     if undrawn is None:
         return logits
@@ -56,10 +56,7 @@ def hide_in_background(logits: Logits, undrawn: torch.Tensor | None) -> Logits:
 
 
 def _hide(logits: torch.Tensor, undrawn: torch.Tensor) -> torch.Tensor:
-    structures, hidden = (
-        logits[:, 1:].float(),
-        undrawn[(slice(None), slice(1, None), *[None] * (logits.ndim - 2))],
-    )
+    structures, hidden = logits[:, 1:].float(), _thin(undrawn[:, 1:], logits.shape[2:])
     pooled = torch.cat([logits[:, :1].float(), structures.masked_fill(~hidden, IMPOSSIBLE)], dim=1)
     return torch.cat(
         [pooled.logsumexp(dim=1, keepdim=True), structures.masked_fill(hidden, IMPOSSIBLE)], dim=1
@@ -67,8 +64,9 @@ def _hide(logits: torch.Tensor, undrawn: torch.Tensor) -> torch.Tensor:
 
 
 def _thin(labels: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    strides = [fine // coarse for fine, coarse in zip(labels.shape[1:], shape, strict=True)]
-    return labels[(slice(None), *(slice(stride // 2, None, stride) for stride in strides))]
+    strides = [fine // coarse for fine, coarse in zip(labels.shape[-len(shape) :], shape, strict=True)]
+    kept = [slice(stride // 2, None, stride) for stride in strides]
+    return labels[(*[slice(None)] * (labels.ndim - len(kept)), *kept)]
 
 
 def _one_scale(logits: torch.Tensor, labels: torch.Tensor, ce_weight: float) -> torch.Tensor:

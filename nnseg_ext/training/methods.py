@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from nnseg_ext.training.losses import Logits, hide_in_background, mean_entropy, segmentation_loss
+
+if TYPE_CHECKING:
+    from nnseg_ext.training.trainer import StageTrainer
 
 Forward = Callable[[torch.Tensor], Logits]
 
@@ -21,7 +25,7 @@ class Batch:
     labelled: int
     """The first this many patches carry true labels, and the rest pseudo-labels or none."""
     undrawn: torch.Tensor | None = None
-    """(patch, class): true where the patch's labels lack a class that may be there."""
+    """(patch, class, ...): true where a voxel may belong to a class that nobody drew there."""
     progress: float = 0
     """The share of the training's steps that came before."""
 
@@ -45,6 +49,11 @@ class Method:
 
     ce_weight: float
 
+    @classmethod
+    def of(cls, trainer: "StageTrainer") -> "Method":
+        """By default each field is the recipe's entry of that name."""
+        return cls(*(getattr(trainer.recipe, each.name) for each in fields(cls)))
+
     def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
         return batch.supervised_loss(forward(batch.images), self.ce_weight)
 
@@ -58,12 +67,12 @@ class Method:
 
 @dataclass
 class Ramped(Method):
-    """Has a term on the network's own predictions, which deserve no trust at first."""
+    """Has a term on the network's own predictions, whose weight ramps up as they improve."""
 
-    final_weight: float
+    consistency_weight: float
 
     def weight(self, batch: Batch) -> float:
-        return self.final_weight * math.exp(-5 * (1 - batch.progress) ** 2)
+        return self.consistency_weight * math.exp(-5 * (1 - batch.progress) ** 2)
 
 
 @dataclass

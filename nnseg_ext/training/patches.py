@@ -2,21 +2,30 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 
-from nnseg_ext.data.grid import Box
+from nnseg_ext.data.annotation import CODES
+from nnseg_ext.geometry.grid import Box
+from nnseg_ext.planning.case_store import StoredCase
 from nnseg_ext.planning.plans import Recipe
 from nnseg_ext.planning.recipes import is_flat
-from nnseg_ext.planning.store import StoredCase
 from nnseg_ext.training import augment, distort
 from nnseg_ext.training.methods import Batch
 from nnseg_ext.training.pool import Pool
 
 # How far a patch's middle strays from the voxel that it was drawn for, as a share of its edge.
 JITTER = 0.25
+
+Transform = Callable[[torch.Tensor, torch.Tensor, np.random.Generator], tuple[torch.Tensor, torch.Tensor]]
+"""From a patch and its labels to new ones."""
+
+
+def _on_image(change: Callable[[torch.Tensor, np.random.Generator], torch.Tensor]) -> Transform:
+    return lambda image, labels, random: (change(image, random), labels)
 
 
 @dataclass(frozen=True)
@@ -43,27 +52,59 @@ class Patches:
     rank: int = 0
     processes: int = 1
 
+    def beside(self, cases: Sequence[str], load: Callable[[str], StoredCase]) -> "Patches":
+        return replace(self, others=Pool(cases, load, self.device))
+
+    def focused(self, label: int, region: Callable[[str], Box | None]) -> "Patches":
+        return replace(self, focus=Focus(label, region))
+
     def batch(self, step: int) -> Batch:
         """This process's part of the batch."""
         true_slots = math.ceil(self.batch_size / 2) if self.others else self.batch_size
-        slots = range(self.rank, self.batch_size, self.processes)
-        patches, undrawn = [], np.zeros((len(slots), self.ignore), bool)
-        for row, slot in zip(undrawn, slots, strict=True):
+        slots, patches, tables = range(self.rank, self.batch_size, self.processes), [], []
+        for slot in slots:
             pool = self.others if self.others and slot >= true_slots else self.labelled
             random = np.random.default_rng([self.seed, step, slot])
             name = pool.names[int(random.integers(len(pool.names)))]
             patches.append(self._draw(pool, name, random))
-            row[pool.not_annotated.get(name, [])] = True
+            tables.append(pool.undecided.get(name, np.zeros((0, self.ignore), bool)))
         images, labels = map(torch.stack, zip(*patches, strict=True))
         if self.halo:
             labels = labels[(slice(None), *[slice(self.halo, -self.halo)] * 3)]
+        undrawn = self._undrawn(labels, tables)
+        if undrawn is not None:
+            labels = labels * (labels <= self.ignore)
         if self.focus:
             labels = torch.where(labels == self.ignore, 2, (labels == self.focus.label).to(labels.dtype))
-            undrawn = undrawn[:, [0, self.focus.label]]
-        hidden = torch.from_numpy(undrawn).to(self.device) if undrawn.any() else None
         return Batch(
-            images, labels, sum(slot < true_slots for slot in slots), hidden, step / self.recipe.steps
+            images, labels, sum(slot < true_slots for slot in slots), undrawn, step / self.recipe.steps
         )
+
+    def _undrawn(self, codes: torch.Tensor, tables: list[np.ndarray]) -> torch.Tensor | None:
+        """None where every voxel is either decided for all classes or ignored."""
+        if not any(table[:1].any() or len(table) > self.ignore + 1 for table in tables):
+            return None
+        classes = [0, self.focus.label] if self.focus else slice(None)
+        padded = np.stack([np.pad(table[:, classes], ((0, CODES - len(table)), (0, 0))) for table in tables])
+        undecided = augment.to_device(padded, self.device).bool()
+        return torch.stack([own[each.long()] for own, each in zip(undecided, codes, strict=True)]).movedim(
+            -1, 1
+        )
+
+    @cached_property
+    def _transforms(self) -> list[Transform]:
+        """Those after the spatial one, in order."""
+        recipe, is_volume = self.recipe, len(self.patch) == 3 and not self.halo
+        listed: list[tuple[object, Transform]] = [
+            (recipe.distort, _on_image(distort.shade)),
+            (recipe.distort, _on_image(distort.remap_intensities)),
+            (recipe.distort, lambda x, y, random: (distort.shift_structures(x, y, self.ignore, random), y)),
+            (recipe.augment, _on_image(augment.vary_intensities)),
+            (recipe.distort and is_volume, lambda x, y, random: distort.shorten(x, y, self.ignore, random)),
+            (recipe.cutout, _on_image(augment.cut_out)),
+            (recipe.mirror_axes, partial(augment.mirror, recipe.mirror_axes)),
+        ]
+        return [transform for wanted, transform in listed if wanted]
 
     def _draw(self, pool: Pool, name: str, random: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
         case, recipe = pool.case(name), self.recipe
@@ -74,9 +115,9 @@ class Patches:
             if recipe.augment
             else None
         )
-        bend = None
+        deformation = None
         if recipe.distort and random.random() < distort.ODDS:
-            matrix, bend = distort.random_shape(
+            matrix, deformation = distort.random_shape(
                 random, len(self.patch), turned, matrix, recipe.distort == "strong"
             )
         size = (
@@ -87,18 +128,9 @@ class Patches:
         image = pool.crop(case.image, corner, edges, 0).reshape(-1, *size)
         labels = pool.crop(case.labels, corner, edges, self.ignore).to(torch.uint8).reshape(size)
         if matrix is not None:
-            image, labels = augment.warp(image, labels, matrix, self.patch, bend)
-        if recipe.distort:
-            image = distort.bend_intensities(distort.shade(image, random), random)
-            image = distort.shift_structures(image, labels, self.ignore, random)
-        if recipe.augment:
-            image = augment.vary_intensities(image, random)
-        if recipe.distort and len(self.patch) == 3 and not self.halo:
-            image, labels = distort.shorten(image, labels, self.ignore, random)
-        if recipe.cutout:
-            image = augment.cut_out(image, random)
-        if flips := [axis for axis in recipe.mirror_axes if random.random() < 0.5]:
-            return image.flip([axis + 1 for axis in flips]), labels.flip(flips)
+            image, labels = augment.warp(image, labels, matrix, self.patch, deformation)
+        for transform in self._transforms:
+            image, labels = transform(image, labels, random)
         return image, labels
 
     def _voxel(self, name: str, case: StoredCase, random: np.random.Generator) -> np.ndarray:

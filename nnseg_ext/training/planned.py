@@ -1,12 +1,11 @@
 """What every trainer does around its loop: it knows what it is made from, and loses no earlier result."""
 
-import itertools
 import logging
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
@@ -14,19 +13,24 @@ from torch import distributed
 
 from nnseg_ext.data.files import remove_drafts
 from nnseg_ext.data.locks import locked
+from nnseg_ext.data.outputs import free_name
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError, enough_memory, without_traceback
-from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST
-from nnseg_ext.planning.plans import ISOTROPIC, Plans
+from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST, provenance
+from nnseg_ext.planning.plans import Plans
 from nnseg_ext.planning.splits import FoldName
-from nnseg_ext.training.fold import PROVENANCE_VERSION, Fold, provenance
+from nnseg_ext.training.fold import Fold
+
+if TYPE_CHECKING:
+    from nnseg_ext.stages.network import NetworkStage
 
 log = logging.getLogger(__name__)
 
 
 class PlannedTrainer(nnUNetTrainer):
-    configurations = ISOTROPIC
-    """The start of the names of the configurations that this trainer is for."""
+    stage_type: ClassVar[type["NetworkStage"]]
+    method_name: ClassVar[str | None] = None
+    """For the generalist, which any method can train."""
     quiet = False
     """Log to the file only."""
     resumed_from: str | None = None
@@ -44,25 +48,23 @@ class PlannedTrainer(nnUNetTrainer):
         device: torch.device = torch.device("cuda"),  # noqa: B008
     ) -> None:
         self.context = Fold(Workspace.from_environment(), Plans.parse(plans, plans["plans_name"]), fold)
-        self.check_configuration(configuration)
-        made_from = self.context.made_from(configuration, type(self).__name__)
+        self._check_configuration(configuration)
+        self.stage = self.stage_type(self.context, configuration, self.method_name)
+        self.stage.check()
+        origin = self.stage.provenance(uuid.uuid4().hex)
         super().__init__(plans, configuration, fold, dataset_json, device)
         if device.type != "cuda":
             self.device = device  # With several processes, nnU-Net takes CUDA for granted.
-        self.my_init_kwargs["nnseg"] = {
-            "version": PROVENANCE_VERSION,
-            "run": uuid.uuid4().hex,
-            "made_from": made_from,
-        }
+        self.my_init_kwargs["nnseg"] = origin
         self.pipeline = self.context.plans.pipeline
-        self.recipe = self.context.plans.recipe(configuration)
+        self.recipe = self.context.plans.recipes[configuration]
         self.num_epochs = self.recipe.epochs
         self.num_iterations_per_epoch = self.recipe.steps_per_epoch
         self.processes = distributed.get_world_size() if self.is_ddp else 1
 
-    def check_configuration(self, name: str) -> None:
+    def _check_configuration(self, name: str) -> None:
         fitting = [
-            n for n in self.context.plans.content["configurations"] if n.startswith(self.configurations)
+            n for n in self.context.plans.configurations if n.startswith(self.stage_type.configuration)
         ]
         if name not in fitting:
             cure = (
@@ -84,7 +86,7 @@ class PlannedTrainer(nnUNetTrainer):
 
     @without_traceback()
     def load_checkpoint(self, file: str, /) -> None:
-        if changes := self.context.changes(self.configuration_name, Path(file), type(self).__name__):
+        if changes := self.stage.changes(Path(file)):
             raise InputError(
                 f"{file} is out of date, after a change to {' and '.join(changes)}. Train that stage again, "
                 "without --c; the old checkpoints are kept."
@@ -113,8 +115,8 @@ class PlannedTrainer(nnUNetTrainer):
     @contextmanager
     def _own_folder(self) -> Iterator[None]:
         folder = Path(self.output_folder)
-        for stage in self.context.needs(self.configuration_name, type(self).__name__):
-            self.context.checkpoint(stage)
+        for stage in self.stage.needed_networks():
+            stage.checkpoint()
         with ExitStack() as stack:
             if self.local_rank == 0:
                 stack.enter_context(locked(folder))
@@ -131,8 +133,7 @@ def _set_aside(folder: Path) -> Path | None:
     """An old final checkpoint would pass for the end of the new training. It goes last, in case of a kill."""
     if not (old := [file for name in (BEST, LATEST, FINAL) if (file := folder / name).exists()]):
         return None
-    kept = next(new for number in itertools.count(1) if not (new := folder / f"outdated{number}").exists())
-    kept.mkdir()
+    (kept := free_name(folder / "outdated")).mkdir()
     for file in old:
         file.rename(kept / file.name)
     return kept

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from nnseg_ext.planning.store import StoredCase
+from nnseg_ext.planning.case_store import StoredCase
 
 HOST_BYTES = 2**30
 # Of a GPU's memory, for each pool. The planner keeps the networks within 8 GB.
@@ -23,7 +23,8 @@ class Pool:
     names: Sequence[str]
     load: Callable[[str], StoredCase]
     device: torch.device
-    not_annotated: Mapping[str, list[int]] = field(default_factory=dict)
+    undecided: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """That of each case's `Annotation`."""
     _held: dict[str, StoredCase] = field(default_factory=dict)
     _bytes: int = 0
 

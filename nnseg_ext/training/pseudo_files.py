@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from nnseg_ext.data.files import staged
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.outputs import Receipt
 from nnseg_ext.data.volumes import write_volume
+from nnseg_ext.geometry.grid import Grid
 
-PSEUDO_LABELS = "pseudo_labels"
+FOLDER = "pseudo_labels"
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -17,22 +18,20 @@ from safetensors.torch import load_file
 from torch import distributed, nn
 
 from nnseg_ext.data.files import staged, write_json
-from nnseg_ext.data.grid import whole
-from nnseg_ext.data.volumes import Volume
 from nnseg_ext.errors import InputError, without_traceback
 from nnseg_ext.evaluation.overlap import count_overlaps
 from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST, read_checkpoint, write_checkpoint
-from nnseg_ext.inference.labelling import label_scan
 from nnseg_ext.inference.segmenter import Options, Segmenter
-from nnseg_ext.networks.build import build_network, start_at_priors
+from nnseg_ext.networks.build import build_network
+from nnseg_ext.networks.configuration import Configuration
 from nnseg_ext.networks.devices import mixed_precision
 from nnseg_ext.networks.speed import for_training
+from nnseg_ext.planning.case_store import CaseStore
 from nnseg_ext.planning.start import start_file
-from nnseg_ext.planning.store import Store
 from nnseg_ext.progress import track
 from nnseg_ext.training import validation
 from nnseg_ext.training.losses import Logits, hide_in_background, segmentation_loss
-from nnseg_ext.training.methods import Batch, Method
+from nnseg_ext.training.methods import Batch
 from nnseg_ext.training.optimizers import make_optimizer, set_learning_rates
 from nnseg_ext.training.patches import Patches
 from nnseg_ext.training.planned import PlannedTrainer
@@ -59,59 +58,23 @@ class Epoch:
 
 
 class StageTrainer(PlannedTrainer):
-    """As it stands, it trains on true labels."""
-
     _best_ema: float | None
 
     @cached_property
-    def store(self) -> Store:
+    def store(self) -> CaseStore:
         return self.context.store(self.configuration_name)
 
-    # What a stage may override.
-
-    def start_weights(self, network: Any) -> None:
-        """Not called when a checkpoint, the plans' start or -pretrained_weights gave the weights."""
-        start_at_priors(network, torch.tensor(self.pipeline.class_shares))
-        if self.recipe.weights != "random":
-            from nnseg_ext.networks.imagenet import load_imagenet  # Loads timm, which is slow.
-
-            load_imagenet(network, self.recipe.weights)
-
     def training_patches(self) -> Patches:
-        return self.patches(self.context.split.train)
-
-    def make_method(self) -> Method:
-        return Method(self.recipe.ce_weight)
-
-    def validated_classes(self) -> list[int]:
-        return list(range(1, self.store.ignore))
-
-    def predict(
-        self, segmenter: Segmenter, scan: Volume, soft: bool
-    ) -> tuple[np.ndarray, torch.Tensor | None]:
-        """A scan's classes and, if `soft`, the probabilities behind them."""
-        prepared = segmenter.prepare(scan)
-        frame, slabs, probabilities = prepared.frame, segmenter.slabs(prepared), None
-        if soft:
-            logits = torch.cat(list(slabs), dim=1)
-            slabs, (fine, box) = iter([logits]), frame.to_scan(logits, whole(frame.shape))
-            probabilities = torch.zeros(len(logits), *frame.scan_shape)
-            probabilities[0] = 1
-            probabilities[(slice(None), *box)] = fine.softmax(dim=0)
-        return label_scan(slabs, frame).classes, probabilities
+        return self.stage.training_patches(self)
 
     def patches(self, cases: list[str]) -> Patches:
-        configuration = self.configuration_manager
+        configuration = self.context.plans.configurations[self.configuration_name]
+        undecided = {case: self.context.dataset.undecided(case) for case in cases}
         return Patches(
-            labelled=Pool(
-                cases,
-                self.store.load,
-                self.device,
-                {case: self.context.dataset.not_annotated(case) for case in cases},
-            ),
+            labelled=Pool(cases, self.store.load, self.device, undecided),
             others=None,
-            patch=configuration.patch_size,
-            halo=configuration.configuration.get("halo", 0),
+            patch=list(configuration.patch_size),
+            halo=configuration.halo,
             batch_size=configuration.batch_size,
             ignore=self.store.ignore,
             recipe=self.recipe,
@@ -131,7 +94,7 @@ class StageTrainer(PlannedTrainer):
         num_output_channels: int,
         enable_deep_supervision: bool = True,
     ) -> nn.Module:
-        settings = configuration_manager.configuration
+        settings = Configuration.model_validate(configuration_manager.configuration)
         return build_network(settings, num_input_channels, num_output_channels, enable_deep_supervision)
 
     def initialize(self) -> None:
@@ -139,7 +102,7 @@ class StageTrainer(PlannedTrainer):
         self.epoch = Epoch()
         self.bare_network = self.new_network()
         self.network = self.distributed(self.bare_network)
-        self.method = self.make_method()
+        self.method = resolve_name(self.stage.method.loss).of(self)
         self.networks = nn.ModuleList(filter(None, [self.network, self.method.companion()]))
         self.optimizer = make_optimizer(list(self.networks), self.recipe)
         self.grad_scaler = torch.amp.GradScaler("cuda", enabled=self.device.type == "cuda")
@@ -191,7 +154,7 @@ class StageTrainer(PlannedTrainer):
                         load_file(start_file(self.context.preprocessed, self.recipe.start))
                     )
                 else:
-                    self.start_weights(_bare(network))
+                    self.stage.start_weights(_bare(network))
         self._describe_run()
         first = self.current_epoch * self.recipe.steps_per_epoch + len(self.epoch.losses)
         saved = time.monotonic()
@@ -228,19 +191,22 @@ class StageTrainer(PlannedTrainer):
         dataset = self.context.dataset
         for case in track(cases[self.local_rank :: self.processes], "Validation"):
             scan, _ = dataset.read(dataset.cases[case])
-            classes, probabilities = self.predict(segmenter, scan, save_probabilities)
+            classes, probabilities = self.stage.predict(segmenter, scan, save_probabilities)
             validation.write_case(self.context, folder, case, classes, scan.grid)
             if probabilities is not None:
                 validation.write_probabilities(self.context, folder, case, probabilities)
         self.wait_for_all()
         if self.local_rank == 0:
-            dice = validation.write_summary(self.context, folder, cases, self.validated_classes())
+            dice = validation.write_summary(self.context, folder, cases, self.stage.validated_classes())
             self.print_to_log_file(f"Mean Validation Dice: {dice:.4f}")
 
     # The loop.
 
     def new_network(self) -> Any:
-        channels, settings = len(self.pipeline.hounsfield), self.configuration_manager.configuration
+        channels, settings = (
+            len(self.pipeline.hounsfield),
+            self.context.plans.configurations[self.configuration_name],
+        )
         network = build_network(settings, channels, self.store.ignore, self.recipe.deep_supervision)
         return for_training(network, self.device)
 
@@ -333,9 +299,7 @@ class StageTrainer(PlannedTrainer):
         if not self.context.split.validation:
             return None
         plain = {"augment": False, "distort": False, "cutout": False, "mirror_axes": ()}
-        return replace(
-            self.patches(self.context.split.validation), recipe=self.recipe.model_copy(update=plain)
-        )
+        return replace(self.stage.validation_patches(self), recipe=self.recipe.model_copy(update=plain))
 
     @torch.no_grad()
     def _validate(self, batch: Batch) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from batchgenerators.utilities.file_and_folder_operations import write_pickle
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnseg_ext.data.files import write_json
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.volumes import write_volume
-from nnseg_ext.evaluation.overlap import count_overlaps, mean_of_defined
+from nnseg_ext.evaluation.overlap import annotated_overlaps, mean_of_defined
+from nnseg_ext.geometry.grid import Grid
 from nnseg_ext.training.fold import Fold
 
 
@@ -22,7 +22,7 @@ def write_case(fold: Fold, folder: Path, case: str, classes: np.ndarray, grid: G
 def write_probabilities(fold: Fold, folder: Path, case: str, probabilities: torch.Tensor) -> None:
     """nnU-Net's ensembling writes labels from these two files, through the plans' reader."""
     np.savez_compressed(folder / f"{case}.npz", probabilities=probabilities.numpy())
-    reader = PlansManager(fold.plans.content).image_reader_writer_class()
+    reader = PlansManager(fold.plans.to_json()).image_reader_writer_class()
     _, properties = reader.read_images([str(file) for file in fold.dataset.cases[case].images[:1]])
     write_pickle(properties, str(folder / f"{case}.pkl"))
 
@@ -33,14 +33,8 @@ def write_summary(fold: Fold, folder: Path, cases: Sequence[str], labels: Sequen
     scores: dict[int, list[float]] = {label: [] for label in labels}
     for case in cases:
         reference, prediction = dataset.cases[case].label, folder / f"{case}{dataset.ending}"
-        truth, guess = (
-            dataset.read_labels(dataset.cases[case]).voxels,
-            dataset.names.read_labels(prediction, orientation=dataset.orientation).voxels,
-        )
-        overlaps, metrics = (
-            count_overlaps(truth, guess, dataset.names.ignore, dataset.not_annotated(case)),
-            {},
-        )
+        guess = dataset.names.read_labels(prediction, orientation=dataset.orientation).voxels
+        overlaps, metrics = annotated_overlaps(dataset.annotation(dataset.cases[case]), guess), {}
         for label in labels:
             overlap = overlaps[label]
             scores[label].append(overlap.dice)

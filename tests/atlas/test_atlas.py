@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from nnseg_ext.atlas.atlas import Atlas
-from nnseg_ext.atlas.build import Example, build_atlas
+from nnseg_ext.atlas.build import AtlasCase, build_atlas
 from nnseg_ext.atlas.organs import find_organs
 from nnseg_ext.data.phantoms import NAMES, make_phantom
-from nnseg_ext.planning.frame import Frame
+from nnseg_ext.geometry.frame import Frame
 
 ORGANS = [label for name, label in NAMES.classes.items() if name != "bowel"]
 KIDNEY = NAMES.classes["kidney_left"]
@@ -21,7 +21,7 @@ def patient(seed):
 
 @pytest.fixture(scope="module")
 def examples():
-    return [Example(organs, organs, trusted=True) for *_, organs in map(patient, range(5))]
+    return [AtlasCase(organs, organs, trusted=True) for *_, organs in map(patient, range(5))]
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,7 @@ def test_the_margin_grows_with_the_locators_error(examples, atlas):
 
 def test_a_wild_pseudo_label_gets_no_vote(examples, atlas):
     wild = replace(examples[0].organs[KIDNEY], mask=np.ones((30, 30, 30), bool))
-    voted = build_atlas([*examples, Example({KIDNEY: wild}, {}, trusted=False)], spacing=6, slack=6)
+    voted = build_atlas([*examples, AtlasCase({KIDNEY: wild}, {}, trusted=False)], spacing=6, slack=6)
     assert np.array_equal(voted.maps[KIDNEY].probability, atlas.maps[KIDNEY].probability)
 
 

@@ -12,12 +12,12 @@ from support import ball, save
 from nnseg_ext.data.convert import convert
 from nnseg_ext.data.dataset import Dataset
 from nnseg_ext.data.discovery import find_labelled, find_scans
-from nnseg_ext.data.grid import LPS_TO_RAS
 from nnseg_ext.data.labels import label_files
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import Sources
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError, Problems
+from nnseg_ext.geometry.grid import LPS_TO_RAS
 
 ORGAN = ball((12, 12, 8), (6, 6, 4), 3).astype(np.uint8)
 # Like an MRI, it has no negative values.

@@ -16,7 +16,6 @@ from support import ball, save, write_json
 
 from nnseg_ext.data.convert import convert
 from nnseg_ext.data.dataset import Dataset
-from nnseg_ext.data.grid import LPS_TO_RAS
 from nnseg_ext.data.labels import read_labels
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import Sources
@@ -24,6 +23,7 @@ from nnseg_ext.data.volumes import read_grid, read_scan, write_volume
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError
 from nnseg_ext.evaluation.evaluate import evaluate
+from nnseg_ext.geometry.grid import LPS_TO_RAS
 
 ORGAN = ball((20, 18, 16), (6, 9, 8), 5).astype(np.uint8)
 SCAN = np.where(ORGAN, 100, -1000).astype(np.int16)

@@ -5,9 +5,9 @@ import pytest
 from dicom_files import square, write_series, write_structure_set
 from support import ball, save, write_json
 
-from nnseg_ext.data.grid import LPS_TO_RAS
 from nnseg_ext.errors import InputError
 from nnseg_ext.evaluation.evaluate import evaluate
+from nnseg_ext.geometry.grid import LPS_TO_RAS
 
 TRUTH = (ball((24, 24, 12), (8, 12, 6), 5) + 2 * ball((24, 24, 12), (19, 12, 6), 3)).astype(np.uint8)
 

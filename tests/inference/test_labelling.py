@@ -9,13 +9,13 @@ from support import CPU, ball, volume
 from torch import nn
 
 from nnseg_ext.atlas.atlas import OrganMap, Placement
-from nnseg_ext.data.grid import whole
 from nnseg_ext.data.names import Names
+from nnseg_ext.geometry.frame import Frame
+from nnseg_ext.geometry.grid import whole
 from nnseg_ext.inference.labelling import Claim, Labelling, fuse, label_scan
-from nnseg_ext.inference.model import Model, Sighting
+from nnseg_ext.inference.model import Localization, Model
 from nnseg_ext.inference.segmenter import Segmenter
 from nnseg_ext.inference.window import SlidingWindow
-from nnseg_ext.planning.frame import Frame
 from nnseg_ext.planning.preprocessing import Prepared
 
 SHAPE = (30, 30, 30)
@@ -51,13 +51,7 @@ def test_bowel_keeps_both_pieces_and_a_kidney_loses_its_speck():
     found = expected.astype(np.uint8)
     found[2, 25, 25] = 1
     logits = nn.functional.one_hot(torch.from_numpy(found).long()).movedim(-1, 0)
-    prepared = Prepared(logits, Frame(SHAPE, (1, 1, 1), whole(SHAPE), SHAPE))
-    base = SimpleNamespace(
-        preprocessor=SimpleNamespace(configuration={"spacing": [1, 1, 1]}),
-        prepare=lambda scan, home: prepared,
-        slabs=lambda prepared, box: [logits],
-        window=window(),
-    )
+    base = giving(logits)
     model = Model(Names.parse({"kidney": 1, "bowel": 2}), [False], base, largest_component=["kidney"])
     assert np.array_equal(model.segment(volume(np.zeros((1, *SHAPE)))), expected)
     assert np.array_equal(model.segment(volume(np.zeros((1, *SHAPE))), ["bowel"]), expected * (expected == 2))
@@ -68,19 +62,23 @@ def test_a_claim_that_the_locator_missed_needs_the_base_networks_support(doubt, 
     organ = ball(SHAPE, (8, 8, 8), 4)
     core = torch.from_numpy(seen_by_base * ball(SHAPE, (8, 8, 8), 3)).long()
     logits = nn.functional.one_hot(core, 2).movedim(-1, 0)
-    base = SimpleNamespace(
-        preprocessor=SimpleNamespace(configuration={"spacing": [1, 1, 1]}),
-        prepare=lambda scan, home: Prepared(logits, Frame(SHAPE, (1, 1, 1), whole(SHAPE), SHAPE)),
-        slabs=lambda prepared, box: [logits],
-        window=window(),
-    )
+    base = giving(logits)
     experts = SimpleNamespace(
         networks={1: None},
-        locate=lambda scan, home: Sighting(None, None, {1: Placement(np.full(3, 8), doubt)}),
+        locate=lambda cache: Localization(None, None, {1: Placement(np.full(3, 8), doubt)}),
         claims=lambda *_: [Claim(1, whole(SHAPE), organ.astype(np.float32))],
     )
     model = Model(Names.parse({"stomach": 1}), [False], base, experts)
     assert np.array_equal(model.segment(volume(np.zeros((1, *SHAPE)))), organ & kept)
+
+
+def giving(logits):
+    """A base network with these logits for any scan."""
+    preprocessor = SimpleNamespace(
+        configuration=SimpleNamespace(spacing=(1, 1, 1), normalization_schemes=(), use_mask_for_norm=()),
+        prepare=lambda scan, home: Prepared(logits, Frame(SHAPE, (1, 1, 1), whole(SHAPE), SHAPE)),
+    )
+    return Segmenter(preprocessor, SimpleNamespace(device=CPU, slabs=lambda image, box: [image]))
 
 
 class Threshold(nn.Module):

@@ -56,7 +56,7 @@ def test_stored_order_does_not_matter_and_left_stays_left(learned, scan, labelle
 def test_output_has_the_inputs_shape(learned, tiny, tmp_path, shape):
     voxels = np.random.default_rng(0).integers(-1000, 300, shape, np.int16)
     file = save(tmp_path / "scan.nii.gz", voxels, np.diag([3, 3, 3, 1]))
-    for index, model in enumerate((learned, tiny.folder("2d").parent)):
+    for index, model in enumerate((learned, tiny.networks["2d"].folder.parent)):
         assert stored(predict(model, file, tmp_path / str(index), device="cpu")[0]).shape == shape
 
 

@@ -7,7 +7,7 @@ from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from support import CPU
 from torch import nn
 
-from nnseg_ext.data.grid import whole
+from nnseg_ext.geometry.grid import whole
 from nnseg_ext.inference.segmenter import on_device_or_host
 from nnseg_ext.inference.window import SlidingWindow
 
@@ -35,6 +35,12 @@ def test_logits_are_those_of_nnunets_predictor(shape, patch):
     ours = SlidingWindow([network], patch, CPU, mirror_axes=(0, 1), exact=True).logits(image, whole(shape))
     # In the corners of a scan, nnU-Net's float16 weights are too small to hold its logits.
     assert ((ours - stock.predict_sliding_window_return_logits(image)).abs() < 0.02).float().mean() > 0.99
+
+
+def test_any_callable_can_be_the_network():
+    image = torch.randn(1, 20, 9, 15)
+    window = SlidingWindow([lambda tiles: 2 * tiles], [8, 8, 8], CPU, exact=True)
+    torch.testing.assert_close(window.logits(image, whole(image.shape[1:])), 2 * image)
 
 
 def test_folds_are_averaged():

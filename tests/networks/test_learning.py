@@ -60,6 +60,8 @@ def test_it_learns_and_predicts(name, balls, tmp_path):
     fold = planned(tmp_path, sources, settings + ["method=supervised"] * (stage == "student"))
     configuration = "2d" if stage == "teacher" else "3d_iso"
     make_trainer(fold, configuration).run_training()
-    (result,) = predict(fold.folder(configuration).parent, balls / "test", tmp_path / "out", device="cpu")
+    (result,) = predict(
+        fold.networks[configuration].folder.parent, balls / "test", tmp_path / "out", device="cpu"
+    )
     found, truth = stored(result) == 1, np.asarray(nib.load(balls / "hidden/c3.nii.gz").dataobj) == 1
     assert 2 * (found & truth).sum() / (found.sum() + truth.sum()) > 0.75

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from nnseg_ext.errors import InputError
 from nnseg_ext.networks import imagenet
 from nnseg_ext.networks.build import build_network
+from nnseg_ext.networks.catalogue import R50_VIT, SWIN_T
 from nnseg_ext.networks.speed import for_training
 from nnseg_ext.networks.swin_light import LightSwinUNet
 from nnseg_ext.networks.swin_unet import SwinUNet
@@ -41,7 +42,7 @@ def swin_t(tmp_path_factory):
     """Swin-T with random weights in a file, as an offline site would give the real ones."""
     torch.manual_seed(0)
     model, file = (
-        timm.create_model(imagenet.SWIN).eval(),
+        timm.create_model(SWIN_T).eval(),
         tmp_path_factory.mktemp("swin") / "model.safetensors",
     )
     save_file(model.state_dict(), file)
@@ -51,7 +52,7 @@ def swin_t(tmp_path_factory):
 def test_encoder_computes_what_timm_computes_and_the_decoder_mirrors_it(swin_t):
     source, file = swin_t
     network = SwinUNet(3, 2).eval()
-    imagenet.load_imagenet(network, str(file))
+    imagenet.load_imagenet(network, SWIN_T, str(file))
     source = copy.deepcopy(source)
     for stage in source.layers:
         stage.blocks = stage.blocks[:2]
@@ -65,7 +66,7 @@ def test_encoder_computes_what_timm_computes_and_the_decoder_mirrors_it(swin_t):
 def test_the_light_networks_encoder_is_all_of_swin_t(swin_t):
     source, file = swin_t
     network, picture = LightSwinUNet(3, 2).eval(), torch.randn(1, 3, 224, 224)
-    imagenet.load_imagenet(network, str(file))
+    imagenet.load_imagenet(network, SWIN_T, str(file))
     torch.testing.assert_close(
         network.encoder(picture)[-1], source.forward_features(picture), atol=1e-4, rtol=1e-4
     )
@@ -74,7 +75,7 @@ def test_the_light_networks_encoder_is_all_of_swin_t(swin_t):
 def test_weights_fit_other_windows_and_channels(swin_t):
     source, file = swin_t
     network = SwinUNet(1, 2, (256, 96), window=8)
-    imagenet.load_imagenet(network, str(file))
+    imagenet.load_imagenet(network, SWIN_T, str(file))
     torch.testing.assert_close(
         network.encoder.embed.proj.weight, source.patch_embed.proj.weight.sum(1, keepdim=True)
     )
@@ -84,7 +85,7 @@ def test_weights_fit_other_windows_and_channels(swin_t):
 def test_a_wrong_weights_file_is_refused(tmp_path):
     save_file({"other": torch.zeros(1)}, tmp_path / "other.safetensors")
     with pytest.raises(InputError, match=r"other\.safetensors: not the weights"):
-        imagenet.load_imagenet(SwinUNet(1, 2), tmp_path / "other.safetensors")
+        imagenet.load_imagenet(SwinUNet(1, 2), SWIN_T, tmp_path / "other.safetensors")
 
 
 def test_a_failed_download_is_an_error_that_names_the_cure(monkeypatch):
@@ -93,14 +94,14 @@ def test_a_failed_download_is_an_error_that_names_the_cure(monkeypatch):
 
     monkeypatch.setattr(imagenet, "hf_hub_download", offline)
     with pytest.raises(InputError, match=r"--set teacher\.weights=FILE"):
-        imagenet.load_imagenet(SwinUNet(1, 2), "imagenet")
+        imagenet.load_imagenet(SwinUNet(1, 2), SWIN_T, "imagenet")
 
 
 def test_transunet_has_the_published_size_and_computes_what_timm_computes():
     with torch.device("meta"):
         assert millions(TransUNet(3, 9)) == pytest.approx(105.3, abs=0.1)
-    hybrid, network, tokens = timm.create_model(imagenet.HYBRID).eval(), TransUNet(3, 2).eval(), []
-    imagenet._start_transunet(network, hybrid)
+    hybrid, network, tokens = timm.create_model(R50_VIT).eval(), TransUNet(3, 2).eval(), []
+    network.start_from_imagenet(hybrid)
     network.norm.register_forward_hook(lambda module, inputs, output: tokens.append(output))
     with torch.no_grad():
         network(picture := torch.randn(1, 3, 224, 224))
@@ -110,7 +111,7 @@ def test_transunet_has_the_published_size_and_computes_what_timm_computes():
 
 def test_the_fast_form_has_the_same_weights_outputs_and_gradients(tiny):
     torch.manual_seed(0)
-    plain = build_network(tiny.plans.configuration("3d_iso"), 1, 10)
+    plain = build_network(tiny.plans.configurations["3d_iso"], 1, 10)
     fast, patches = for_training(copy.deepcopy(plain), torch.device("cpu")), torch.randn(2, 1, 24, 24, 24)
     assert list(fast.state_dict()) == list(plain.state_dict())
     assert not any(isinstance(layer, torch.nn.InstanceNorm3d) for layer in fast.modules())

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from copy import deepcopy
 from dataclasses import replace
 
 import nibabel as nib
@@ -17,16 +16,17 @@ from nnseg_ext.errors import InputError
 from nnseg_ext.pipeline.run import run
 from nnseg_ext.pipeline.train import train
 from nnseg_ext.planning import plan as planning
+from nnseg_ext.planning.plans import Plans
 from nnseg_ext.planning.settings import load_settings
 
 AFTER_THE_TEACHER = {"3d_iso", "3d_locator", "expert_liver"}
 
 
 def retrained(fold, out="model"):
-    before = {stage: fold.run(stage) for stage in fold.stages}
+    before = {stage: fold.networks[stage].run for stage in fold.networks}
     train(501, fold.workspace.raw.parent / out, engine=ON_CPU, workspace=fold.workspace)
-    assert all(replace(fold).is_trained(stage) for stage in fold.stages)
-    return {stage for stage in fold.stages if fold.run(stage) != before[stage]}
+    assert all(replace(fold).networks[stage].is_current() for stage in fold.networks)
+    return {stage for stage in fold.networks if fold.networks[stage].run != before[stage]}
 
 
 def correct(file, value=1):
@@ -50,12 +50,12 @@ def test_a_corrected_validation_label_trains_nothing_and_changes_the_scores(copy
 
 
 def test_a_corrected_training_label_trains_all_and_loses_no_checkpoint_or_model(copy):
-    root, old = copy.workspace.raw.parent, copy.checkpoint("2d").read_bytes()
+    root, old = copy.workspace.raw.parent, copy.networks["2d"].checkpoint().read_bytes()
     manifest, others = (root / "model/model.json").read_text(), copy.store("3d_iso").unlabelled.glob("*")
     times = {file: file.stat().st_mtime_ns for file in others}
     correct(copy.dataset.cases[copy.split.train[0]].label)
     assert retrained(copy) == {"2d", *AFTER_THE_TEACHER}
-    assert (copy.folder("2d") / "outdated1/checkpoint_final.pth").read_bytes() == old
+    assert (copy.networks["2d"].folder / "outdated1/checkpoint_final.pth").read_bytes() == old
     assert (root / "model.outdated1/model.json").read_text() == manifest
     assert times and all(file.stat().st_mtime_ns == time for file, time in times.items())
 
@@ -68,7 +68,7 @@ def test_a_retrained_teacher_outdates_the_later_stages(copy):
 
 
 def test_an_edited_pseudo_label_trains_all_but_the_teacher(copy):
-    file = copy.pseudo_files.file(copy.split.unlabelled[0])
+    file = copy.pseudo_labels.files.file(copy.split.unlabelled[0])
     save(file, np.full_like(stored(file), 6), nib.load(file).affine)
     assert retrained(copy) == AFTER_THE_TEACHER
     assert (stored(file) == 6).all()
@@ -140,9 +140,9 @@ def test_another_weights_file_of_the_same_name_counts(copy, tmp_path):
     def made_from(folder, content):
         (file := tmp_path / folder / "model.safetensors").parent.mkdir()
         file.write_text(content)
-        plans = deepcopy(copy.plans)
-        plans.content["configurations"]["2d"]["nnseg"]["weights"] = str(file)
-        return replace(copy, plans=plans).made_from("2d")
+        plans = copy.plans.to_json()
+        plans["configurations"]["2d"]["nnseg"]["weights"] = str(file)
+        return replace(copy, plans=Plans.parse(plans, "plans")).networks["2d"].key().parts
 
     assert made_from("first", "one") == made_from("moved", "one") != made_from("other", "two")
 

@@ -23,10 +23,8 @@ from nnseg_ext.inference.predict import predict
 from nnseg_ext.pipeline.run import run
 from nnseg_ext.pipeline.train import train
 from nnseg_ext.planning.settings import load_settings
-from nnseg_ext.training.fold_atlas import fold_atlas
 from nnseg_ext.training.patches import Focus, Patches
 from nnseg_ext.training.pool import Pool
-from nnseg_ext.training.pseudo_labels import PseudoLabels
 
 SECRETS = ["secret", PATIENT["PatientBirthDate"], UID_ROOT]
 
@@ -101,20 +99,20 @@ def test_an_unannotated_liver_gets_no_loss_and_no_vote_but_a_pseudo_label(partia
     train(501, tmp_path / "model", ["all"], ON_CPU, fold.workspace)
     liver, store = fold.dataset.names.classes["liver"], fold.store("3d_iso")
     assert fold.split.pseudo_labelled == ["phantom00"]
-    assert np.allclose(np.unique(fold_atlas(fold, CPU).maps[liver].probability), np.arange(4) / 3)
+    assert np.allclose(np.unique(fold.atlas(CPU).maps[liver].probability), np.arange(4) / 3)
 
     def undrawn(case, **changes):
-        pool = Pool([case], store.load, CPU, {case: fold.dataset.not_annotated(case)})
-        patches = Patches(pool, None, store.patch, 0, 1, store.ignore, fold.plans.recipe("3d_iso"), 0, CPU)
-        return replace(patches, **changes).batch(0).undrawn
+        pool = Pool([case], store.load, CPU, {case: fold.dataset.undecided(case)})
+        patches = Patches(pool, None, store.patch, 0, 1, store.ignore, fold.plans.recipes["3d_iso"], 0, CPU)
+        hidden = replace(patches, **changes).batch(0).undrawn
+        return hidden if hidden is None else hidden.flatten(2).all(dim=2)
 
     assert undrawn("phantom00").nonzero().tolist() == [[0, liver]] and undrawn("phantom01") is None
     assert undrawn("phantom00", focus=Focus(liver, lambda case: None)).tolist() == [[False, True]]
 
-    truth = fold.dataset.read_labels(fold.dataset.cases["phantom00"]).voxels
-    under = PseudoLabels(fold, CPU)._under
-    for guess, expected in ((liver, np.where(truth, truth, liver)), (1, truth)):
-        assert np.array_equal(under(truth, np.full_like(truth, guess), "phantom00"), expected)
+    truth = fold.dataset.annotation(fold.dataset.cases["phantom00"])
+    for guess, expected in ((liver, np.where(truth.codes, truth.codes, liver)), (1, truth.codes)):
+        assert np.array_equal(truth.completed(np.full_like(truth.codes, guess)), expected)
 
 
 def test_an_unannotated_liver_gets_no_score_and_a_removed_kidney_is_a_true_negative(partial, tmp_path):

@@ -58,9 +58,9 @@ def fold_of(model):
 
 def starts(fold):
     return {
-        stage: load_file(start_file(fold.preprocessed, fold.plans.recipe(stage).start))
-        for stage in fold.stages
-        if fold.plans.recipe(stage).start
+        stage: load_file(start_file(fold.preprocessed, fold.plans.recipes[stage].start))
+        for stage in fold.networks
+        if fold.plans.recipes[stage].start
     }
 
 
@@ -83,7 +83,8 @@ def test_more_scans_and_labels_go_on_from_the_last_weights_and_fresh_does_not(us
     sources, model = user
     before, manifest = fold_of(model), (model / "model.json").read_text()
     weights = {
-        stage: {key: value.clone() for key, value in before.weights(stage).items()} for stage in before.stages
+        stage: {key: value.clone() for key, value in before.networks[stage].weights().items()}
+        for stage in before.networks
     }
     split, scan = before.split, read_scan(before.dataset.cases["scan0001"].images).voxels
     shutil.copytree(model.parent / "later_images", sources.images, dirs_exist_ok=True)
@@ -140,7 +141,8 @@ def test_a_corrected_label_map_becomes_a_label_and_no_other_does(user, place):
     ]
     assert np.array_equal(nib.load(completed).affine, nib.load(truth).affine)
     shutil.copy(
-        truth, completed if place == "beside the model" else fold_of(model).pseudo_files.file("scan0004")
+        truth,
+        completed if place == "beside the model" else fold_of(model).pseudo_labels.files.file("scan0004"),
     )
     run(sources, model, SETTINGS, device="cpu")
     fold = fold_of(model)
@@ -161,9 +163,9 @@ def test_another_models_outputs_are_kept_by_name(user, tmp_path, exported):
     run(replace(sources, names=names), tmp_path / "new", SETTINGS, device="cpu", start_from=start)
     old, new = fold_of(model), fold_of(tmp_path / "new")
     assert {"3d_iso", "3d_locator"} <= starts(new).keys() and (
-        exported or starts(new).keys() == new.stages.keys()
+        exported or starts(new).keys() == new.networks.keys()
     )
-    for key, trained in old.weights("3d_iso").items():
+    for key, trained in old.networks["3d_iso"].weights().items():
         rows = [0, 0, old.dataset.names.classes["liver"], old.dataset.names.classes["bowel"]]
         if not key.startswith("decoder.seg_layers") or key.endswith("weight"):
             assert torch.equal(starts(new)["3d_iso"][key], trained[rows] if "seg_layers" in key else trained)
@@ -201,7 +203,7 @@ def test_a_plain_nnunet_model_is_turned_to_our_orientation_and_trains_on(user, t
         trained_orientation="LPS",
     )
     fold = fold_of(tmp_path / "new")
-    assert fold.plans.configuration("3d_iso")["spacing"] == [12, 14, 10] and list(starts(fold)) == ["3d_iso"]
+    assert fold.plans.configurations["3d_iso"].spacing == (12, 14, 10) and list(starts(fold)) == ["3d_iso"]
 
 
 @pytest.mark.parametrize("knows", [list(NAMES.structures), ["liver"]], ids=["all", "one"])
@@ -225,7 +227,7 @@ def test_another_tools_results_teach_in_place_of_the_teacher_or_beside_it(user, 
     )
     run(sources, tmp_path / "new", settings, device="cpu")
     fold, completed = fold_of(tmp_path / "new"), stored(tmp_path / "new.labels/scan0004.nii.gz")
-    assert ("2d" in fold.stages) == (knows == ["liver"]) and "3d_iso" in fold.pupils
+    assert ("2d" in fold.networks) == (knows == ["liver"]) and fold.networks["3d_iso"].is_taught
     for value in (NAMES.structures[name][0] for name in knows):
         assert np.array_equal(completed == value, truth["phantom05"] == value)
     with pytest.raises(InputError, match="pseudo-labels would have no effect"):

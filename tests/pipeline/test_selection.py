@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from nnseg_ext.atlas.atlas import Placement
-from nnseg_ext.data.grid import whole
-from nnseg_ext.inference.labelling import Claim
-from nnseg_ext.inference.model import Composition, Experts, Model, Sighting
-from nnseg_ext.inference.segmenter import Options
+from nnseg_ext.geometry.grid import whole
+from nnseg_ext.inference.labelling import Claim, Labelling
+from nnseg_ext.inference.model import Composition, Experts, Localization
+from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.pipeline.selection import choose
 from nnseg_ext.pipeline.trial import EXPERT, Trial
 
@@ -65,9 +65,13 @@ def test_an_expert_is_judged_on_the_claims_that_the_model_would_keep(tiny, monke
     case, liver = tiny.split.validation[0], tiny.dataset.names.classes["liver"]
     scan, labels = tiny.dataset.read(tiny.dataset.cases[case])
     perfect = Claim(liver, whole(scan.grid.shape), (labels.voxels == liver).astype(np.float32))
-    sighting = Sighting(None, None, {liver: Placement(np.zeros(3), doubt)})
-    monkeypatch.setattr(Experts, "locate", lambda *_: sighting)
+    located, nothing = (
+        Localization(None, None, {liver: Placement(np.zeros(3), doubt)}),
+        np.zeros_like(labels.voxels),
+    )
+    monkeypatch.setattr(Experts, "locate", lambda *_: located)
     monkeypatch.setattr(Experts, "claims", lambda *_: [perfect])
-    monkeypatch.setattr(Model, "segment", lambda *_: np.zeros_like(labels.voxels))
-    scores, _ = Trial(tiny, Options(torch.device("cpu")))._score_stages(case, scan, labels.voxels)
+    monkeypatch.setattr(Segmenter, "labelling", lambda *_: Labelling(nothing.copy()))
+    truth = tiny.dataset.annotation(tiny.dataset.cases[case])
+    scores, _ = Trial(tiny, Options(torch.device("cpu")))._score_stages(scan, truth)
     assert scores[EXPERT, False] == {"liver": dice}

@@ -70,7 +70,7 @@ def test_a_conversion_that_was_cut_off_reads_no_finished_case_again(tmp_path, co
 def test_a_second_process_on_a_folder_is_refused(tmp_path, cohort, copy):
     sources = cohort.sources
     files = (sources.images, "--labels", sources.labels, "--names", sources.names, "--sparse")
-    with locked(work_folder(tmp_path / "model")), locked(copy.folder("3d_iso")):
+    with locked(work_folder(tmp_path / "model")), locked(copy.networks["3d_iso"].folder):
         for command in (("run", *files, "--out", tmp_path / "model"), ("plan", 501)):
             refusal = execute("nnseg", *command, workspace=copy.workspace, check=False)
             assert refusal.returncode == 1 and "another process is working on it" in refusal.stderr

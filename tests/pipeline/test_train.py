@@ -18,7 +18,7 @@ from nnseg_ext.pipeline.run import run
 from nnseg_ext.pipeline.train import train
 from nnseg_ext.planning.preprocessing import Prepared
 from nnseg_ext.planning.settings import load_settings
-from nnseg_ext.training.fold_atlas import atlas_cases, fold_atlas
+from nnseg_ext.stages.atlas import atlas_cases
 
 
 def test_no_validation_patient_reaches_any_stage(tmp_path, cohort):
@@ -34,7 +34,7 @@ def test_no_validation_patient_reaches_any_stage(tmp_path, cohort):
     random = np.random.default_rng(0)
     for configuration in ("2d", "3d_iso", "3d_locator"):
         store = second.store(configuration)
-        for case in (*second.split.validation, "phantom04"):
+        for case in (*second.split.validation, *["phantom04"] * (configuration != "2d")):
             old = store.load(case)
             noise = Prepared(torch.randn(old.image.shape), old.frame)
             for file in (*store.labelled.glob(f"{case}*"), *store.unlabelled.glob(f"{case}*")):
@@ -43,11 +43,15 @@ def test_no_validation_patient_reaches_any_stage(tmp_path, cohort):
     for fold in (first, second):
         train(501, fold.workspace.raw.parent / "model", engine=ON_CPU, workspace=fold.workspace)
 
-    for stage in first.stages:
-        torch.testing.assert_close(dict(first.weights(stage)), dict(second.weights(stage)), atol=0, rtol=0)
-    ours, theirs = (next(iter(fold_atlas(fold, CPU).maps.values())) for fold in (first, second))
+    for stage in first.networks:
+        torch.testing.assert_close(
+            dict(first.networks[stage].weights()), dict(second.networks[stage].weights()), atol=0, rtol=0
+        )
+    ours, theirs = (next(iter(fold.atlas(CPU).maps.values())) for fold in (first, second))
     assert np.array_equal(ours.probability, theirs.probability) and ours.margin == theirs.margin
-    pseudo_labelled = {file.name.removesuffix(".nii.gz") for file in first.pseudo_files.folder.glob("*.gz")}
+    pseudo_labelled = {
+        file.name.removesuffix(".nii.gz") for file in first.pseudo_labels.files.folder.glob("*.gz")
+    }
     assert pseudo_labelled == {"phantom05", *first.split.partial}
     assert not {*first.split.validation, "phantom04", "copy"} & {
         c for cases in atlas_cases(first) for c in cases
@@ -68,7 +72,10 @@ def test_the_model_holds_what_won_and_the_report_says_so(tiny, open_page):
         *("The atlas over a scan", "Pseudo-labels most in doubt"),
     ]
     assert "stays out" in page.inner_text("ul")
-    assert page.locator("#validation tr").count() == 10 and page.locator("#atlas img").count() == 3
+    assert (
+        page.locator("#validation tr").count() == 10
+        and page.locator("section:has-text('The atlas over') img").count() == 3
+    )
 
 
 def test_run_works_with_one_labelled_case_resumes_and_protects_its_result(tmp_path):

@@ -1,5 +1,6 @@
 import json
 import logging
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPre
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+from pydantic import ValidationError
 from safetensors.torch import save_file
 from support import DATASET, ON_CPU, TINY, ModelledHardware, ball, planned, save, write_json
 
@@ -22,6 +24,7 @@ from nnseg_ext.errors import InputError
 from nnseg_ext.pipeline.train import train
 from nnseg_ext.planning.fingerprint import take_fingerprint
 from nnseg_ext.planning.planner import Planner
+from nnseg_ext.planning.plans import Plans
 from nnseg_ext.planning.settings import load_settings
 from nnseg_ext.training.augment import random_warp
 
@@ -86,7 +89,7 @@ def test_lone_slices_of_a_thin_scan_all_reach_teacher_and_student(tmp_path, capl
 
 @pytest.mark.parametrize("configuration", ["2d", "3d_iso"])
 def test_preprocessing_is_nnunets_and_its_loader_reads_it(tiny, configuration):
-    manager, case = PlansManager(tiny.plans.content), tiny.dataset.cases["phantom00"]
+    manager, case = PlansManager(tiny.plans.to_json()), tiny.dataset.cases["phantom00"]
     settings, store = manager.get_configuration(configuration), tiny.store(configuration)
     image, labels, _ = DefaultPreprocessor(verbose=False).run_case(
         [str(case.images[0])], str(case.label), manager, settings, tiny.dataset.description
@@ -116,7 +119,7 @@ def test_an_existing_nnunet_data_set_of_masked_mri_in_nrrd_works_as_it_is(tmp_pa
     write_json(raw / "dataset.json", description | {"numTraining": 3, "file_ending": ".nrrd"})
 
     fold = planned(tmp_path, None, [*TINY, "spacing=1.5", "locator.spacing=2"])
-    manager, case = PlansManager(fold.plans.content), fold.dataset.cases["c0"]
+    manager, case = PlansManager(fold.plans.to_json()), fold.dataset.cases["c0"]
     settings = manager.get_configuration("3d_iso")
     assert (settings.normalization_schemes, settings.use_mask_for_norm) == (
         ["ZScoreNormalization"] * 2,
@@ -166,18 +169,18 @@ def decide(tmp_path_factory, cohort):
 def test_a_gpu_gets_nnunets_full_run_without_left_right_mirroring(decide, monkeypatch):
     monkeypatch.setenv("nnUNet_n_proc_DA", "0")
     plans = decide(H100)
-    student, recipe = plans.configuration("3d_iso"), plans.recipe("3d_iso")
+    student, recipe = plans.configurations["3d_iso"], plans.recipes["3d_iso"]
     assert (recipe.epochs, recipe.steps_per_epoch, recipe.optimizer, recipe.learning_rate) == (
         1000,
         250,
         "sgd",
         0.01,
     )
-    assert student["architecture"]["arch_kwargs"]["features_per_stage"][0] == 32
-    assert student["spacing"] == [1, 1, 1] and np.prod(student["patch_size"]) > 0.8 * 128**3
-    assert (recipe.mirror_axes, plans.recipe("2d").mirror_axes) == ((0, 1), (0,))
-    assert plans.recipe("expert_liver").mirror_axes == (0, 1)
-    assert (plans.recipe("2d").optimizer, plans.recipe("2d").learning_rate) == ("muon", 1e-4)
+    assert student.width == 32
+    assert student.spacing == (1, 1, 1) and np.prod(student.patch_size) > 0.8 * 128**3
+    assert (recipe.mirror_axes, plans.recipes["2d"].mirror_axes) == ((0, 1), (0,))
+    assert plans.recipes["expert_liver"].mirror_axes == (0, 1)
+    assert (plans.recipes["2d"].optimizer, plans.recipes["2d"].learning_rate) == ("muon", 1e-4)
     assert "bowel" not in plans.pipeline.experts + plans.pipeline.largest_component
     assert len(plans.pipeline.experts) == 8
 
@@ -187,8 +190,8 @@ def test_a_gpu_gets_nnunets_full_run_without_left_right_mirroring(decide, monkey
 )
 def test_no_flip_or_turn_brings_a_sided_structure_to_the_other_side(decide, overrides):
     plans, random = decide(H100, overrides=overrides), np.random.default_rng(0)
-    for name in plans.content["configurations"]:
-        recipe, dimensions = plans.recipe(name), len(plans.configuration(name)["patch_size"])
+    for name in plans.configurations:
+        recipe, dimensions = plans.recipes[name], len(plans.configurations[name].patch_size)
         assert recipe.mirror_axes == tuple(range(dimensions - 1))
         warps = [random_warp(random, dimensions, 2, recipe.max_rotation) for _ in range(200)]
         assert min(matrix[-1, -1] for matrix in warps if matrix is not None) > 0.5
@@ -206,9 +209,7 @@ def test_a_wrong_weights_file_is_refused_before_any_training_and_idle_settings_a
 
 
 def test_a_small_gpu_gets_a_smaller_patch(decide):
-    small, large = (
-        decide(replace(H100, memory_gb=gb)).configuration("3d_iso")["patch_size"] for gb in (4, 80)
-    )
+    small, large = (decide(replace(H100, memory_gb=gb)).configurations["3d_iso"].patch_size for gb in (4, 80))
     assert np.prod(small) < np.prod(large) / 2
 
 
@@ -216,18 +217,18 @@ def test_a_cpu_gets_an_hour_and_a_budget_sizes_the_run(decide):
     short, hour, day = (decide(LAPTOP, budget) for budget in (600, None, 86400))
     for plans, seconds in ((short, 600), (hour, 3600), (day, 86400)):
         assert 0.85 * seconds < plans.pipeline.expected_seconds <= seconds
-    spacings = [plans.configuration("3d_iso")["spacing"][0] for plans in (short, hour, day)]
+    spacings = [plans.configurations["3d_iso"].spacing[0] for plans in (short, hour, day)]
     assert spacings[0] > spacings[1] > spacings[2]
-    assert (hour.recipe("3d_iso").optimizer, hour.recipe("3d_iso").mirror_axes) == ("muon", ())
+    assert (hour.recipes["3d_iso"].optimizer, hour.recipes["3d_iso"].mirror_axes) == ("muon", ())
     assert not hour.pipeline.validates
     assert any("too few" in decision.reason for decision in hour.pipeline.decisions)
 
 
-def test_a_student_trusts_a_hurried_teacher_less_unless_told_otherwise(decide):
+def test_a_student_trusts_a_brief_teacher_less_unless_told_otherwise(decide):
     students = (
-        decide(H100, None, preset, [f"teacher.epochs={epochs}", "teacher.steps_per_epoch=250"]).recipe(
+        decide(H100, None, preset, [f"teacher.epochs={epochs}", "teacher.steps_per_epoch=250"]).recipes[
             "3d_iso"
-        )
+        ]
         for preset, epochs in ((None, 1), (None, 2), ("paper-intestine", 1))
     )
     assert [(each.pseudo_weight, each.handover) for each in students] == [(0.3, 1), (1, 0), (1, 0)]
@@ -244,38 +245,38 @@ def test_a_student_trusts_a_hurried_teacher_less_unless_told_otherwise(decide):
         (["student.epochs=1", "student.distort=strong"], "strong", "strong"),
     ],
 )
-def test_a_short_run_that_sees_its_labels_often_bends_them_more(decide, overrides, student, expert):
+def test_a_short_run_that_sees_its_labels_often_deforms_them_more(decide, overrides, student, expert):
     plans = decide(H100, overrides=["spacing=2", *overrides])
-    assert (plans.recipe("3d_iso").distort, plans.recipe("expert_liver").distort) == (student, expert)
-    assert plans.recipe("2d").distort is plans.recipe("3d_locator").distort is True
+    assert (plans.recipes["3d_iso"].distort, plans.recipes["expert_liver"].distort) == (student, expert)
+    assert plans.recipes["2d"].distort is plans.recipes["3d_locator"].distort is True
 
 
 def test_intestine_preset_is_the_papers(decide):
     plans = decide(H100, preset="paper-intestine")
-    assert list(plans.content["configurations"]) == ["2d", "3d_iso"]
-    for name, patch in (("2d", [256, 256]), ("3d_iso", [16, 256, 256])):
-        recipe, configuration = plans.recipe(name), plans.configuration(name)
-        assert (configuration["patch_size"], set(configuration["spacing"])) == (patch, {1})
+    assert list(plans.configurations) == ["2d", "3d_iso"]
+    for name, patch in (("2d", (256, 256)), ("3d_iso", (16, 256, 256))):
+        recipe, configuration = plans.recipes[name], plans.configurations[name]
+        assert (configuration.patch_size, set(configuration.spacing)) == (patch, {1})
         assert (recipe.optimizer, recipe.learning_rate, recipe.schedule) == ("sgd", 0.01, "poly")
         assert (recipe.epochs, recipe.patience, recipe.ce_weight, recipe.augment) == (500, 30, 0.3, False)
         assert recipe.mirror_axes and recipe.cutout == (name == "3d_iso")
-    assert (plans.pipeline.tile_step, plans.pipeline.largest_component) == (0.5, [])
+    assert (plans.pipeline.tile_step, plans.pipeline.largest_component) == (0.5, ())
 
 
 def test_japa_preset_is_the_papers(decide):
     plans = decide(H100, preset="paper-japa")
     for name in ("3d_iso", "expert_liver"):
-        recipe, configuration = plans.recipe(name), plans.configuration(name)
-        assert configuration["architecture"]["network_class_name"].endswith("UnpaddedUNet")
-        assert (configuration["patch_size"], configuration["batch_size"]) == ([116, 132, 132], 3)
+        recipe, configuration = plans.recipes[name], plans.configurations[name]
+        assert configuration.architecture.network_class_name.endswith("UnpaddedUNet")
+        assert (configuration.patch_size, configuration.batch_size) == ((116, 132, 132), 3)
         assert (recipe.epochs, recipe.learning_rate, recipe.augment, recipe.mirror_axes) == (
             30,
             1e-4,
             False,
             (),
         )
-    assert plans.expert("expert_liver").start == "new_head"
-    assert plans.recipe("expert_liver").steps > plans.recipe("expert_gallbladder").steps
+    assert plans.configurations["expert_liver"].expert.start == "new_head"
+    assert plans.recipes["expert_liver"].steps > plans.recipes["expert_gallbladder"].steps
     assert not plans.pipeline.taught
 
 
@@ -285,3 +286,21 @@ def test_real_organs_are_judged_compact_and_full_labels_raise_no_question(tmp_pa
     # In some of these scans the ascending aorta is a piece of its own.
     assert set(fold.dataset.names.structures) - set(fold.plans.pipeline.experts) == {"aorta"}
     assert not fold.plans.pipeline.taught
+
+
+def test_plans_cannot_be_changed_at_any_depth_and_survive_a_worker(tiny):
+    plans, student = tiny.plans, tiny.plans.configurations["3d_iso"]
+    for mapping in (plans.content, plans.intensities["0"], plans.recipes, student.architecture.arch_kwargs):
+        with pytest.raises(TypeError):
+            mapping["other"] = 1
+    with pytest.raises(ValidationError):
+        student.batch_size = 9
+    plans.to_json()["configurations"].clear()
+    assert pickle.loads(pickle.dumps(plans)) == plans == Plans.read(tiny.preprocessed)
+
+
+def test_plans_with_a_slip_are_refused_by_their_name(tiny):
+    content = tiny.plans.to_json()
+    content["configurations"]["3d_iso"]["patch_size"] = "large"
+    with pytest.raises(InputError, match=r"mine\.json: the plans are damaged.*patch_size"):
+        Plans.parse(content, "mine.json")

@@ -5,6 +5,7 @@ from support import ROOT
 
 from nnseg_ext.errors import InputError
 from nnseg_ext.planning import settings
+from nnseg_ext.planning.catalogue import stage_types
 from nnseg_ext.planning.settings import load_settings, parse_budget
 
 
@@ -51,12 +52,7 @@ def test_bad_override(override, cause):
 
 def test_every_setting_is_documented():
     manual = (ROOT / "docs/plans.md").read_text()
-    stages = (
-        settings.TeacherSettings,
-        settings.StudentSettings,
-        settings.LocatorSettings,
-        settings.ExpertSettings,
-    )
+    stages = [kind.settings_type for kind in stage_types()]
     keys = {key for model in (settings.Settings, *stages) for key in model.model_fields}
     assert {key for key in keys if not re.search(rf"{key}\.?`", manual)} == set()
 

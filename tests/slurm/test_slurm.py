@@ -21,7 +21,9 @@ def test_stages_wait_for_each_other_and_a_pre_empted_one_goes_on(tmp_path, cohor
     fold = planned(tmp_path, cohort.sources, [*TINY, "student.epochs=12", "student.steps_per_epoch=25"])
     with ThreadPoolExecutor() as pool:
         command = pool.submit(train, fold, tmp_path / "model", "partition=shared")
-        while not any("Epoch 1 of" in log.read_text() for log in fold.folder("3d_iso").glob("training_log*")):
+        while not any(
+            "Epoch 1 of" in log.read_text() for log in fold.networks["3d_iso"].folder.glob("training_log*")
+        ):
             assert not command.done(), command.result().stderr
             time.sleep(0.2)
         urgent = ["sbatch", "--partition=urgent", "--cpus-per-task=2", "--output=/dev/null", "--wrap=sleep 1"]

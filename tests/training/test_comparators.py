@@ -1,16 +1,16 @@
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support import TINY, ball, make_trainer, planned
+from support import CPU, TINY, ball, make_trainer, planned
 from torch import nn
 from torch.nn import functional
 
-from nnseg_ext.inference.refining import candidates
+from nnseg_ext.inference.segmenter import Segmenter
 from nnseg_ext.networks import devices
 from nnseg_ext.planning.preprocessing import Prepared
+from nnseg_ext.stages.refiner import candidates
 from nnseg_ext.training.comparators import CrossTeaching, EntropyMin, MeanTeacher
 from nnseg_ext.training.losses import segmentation_loss
 from nnseg_ext.training.methods import Batch
@@ -94,20 +94,22 @@ def test_an_expert_without_transfer_owes_nothing_to_the_generalist(tmp_path, lab
     fold = planned(tmp_path, labelled_cohort.sources, [*TINY, "expert.start=random"])
     for stage in ("3d_locator", "expert_liver"):
         make_trainer(fold, stage).run_training()
-    assert fold.is_trained("expert_liver") and not fold.is_trained("3d_iso")
+    assert fold.networks["expert_liver"].is_current() and not fold.networks["3d_iso"].is_current()
 
 
-def test_the_refiner_starts_from_the_generalist_and_sees_only_its_candidates(tmp_path, labelled_cohort):
+def test_the_refiner_starts_from_the_generalist_and_sees_only_its_candidates(
+    tmp_path, labelled_cohort, monkeypatch
+):
     fold = planned(tmp_path, labelled_cohort.sources, [*TINY, "refine=true", "atlas=false"])
     make_trainer(fold, "3d_iso").run_training()
     trainer, name = make_trainer(fold, "3d_refine"), fold.split.train[0]
     trainer.initialize()
-    trainer.start_weights(trainer.network)
-    torch.testing.assert_close(dict(trainer.network.state_dict()), dict(fold.weights("3d_iso")))
+    trainer.stage.start_weights(trainer.network)
+    torch.testing.assert_close(dict(trainer.network.state_dict()), dict(fold.networks["3d_iso"].weights()))
 
     case = trainer.store.load(name)
-    trainer.first_stage = SimpleNamespace(classes=lambda prepared: ball(prepared.frame.shape, (5, 5, 5), 0))
-    assert candidates(trainer.first_stage, Prepared(None, case.frame)).sum() == 7**3
+    monkeypatch.setattr(Segmenter, "classes", lambda _, prepared: ball(prepared.frame.shape, (5, 5, 5), 0))
+    assert candidates(fold.networks["3d_iso"].segmenter(CPU), Prepared(None, case.frame)).sum() == 7**3
     seen = trainer.training_patches().labelled.case(name).labels[0].numpy() != trainer.store.ignore
     expected = case.labels[0] > 0
     expected[2:9, 2:9, 2:9] = True

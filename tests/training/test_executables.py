@@ -78,7 +78,7 @@ def test_nnunet_can_ensemble_our_probabilities(trained, tmp_path):
     train(trained, *LINES[2], "--npz", name="all")
     folder = results(trained, *LINES[2]) / "fold_all" / "validation"
     assert len(list(folder.glob("*.npz"))) == 4
-    labels = PlansManager(trained.plans.content).get_label_manager(trained.dataset.description)
+    labels = PlansManager(trained.plans.to_json()).get_label_manager(trained.dataset.description)
     merge_files(
         [str(folder / "phantom00.npz")], str(tmp_path / "merged"), ".nii.gz", NibabelIOWithReorient(), labels
     )

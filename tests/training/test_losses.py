@@ -84,6 +84,7 @@ def test_a_structure_that_was_not_annotated_may_be_predicted_for_free():
     logits, labels = example()
     labels[0][labels[0] == 2] = 0
     undrawn, swapped = torch.tensor([[False, False, True, False], [False] * 4]), logits.detach().clone()
+    undrawn = undrawn.view(2, 4, *[1] * (logits.ndim - 2)).expand(logits.shape)
     swapped[0] = swapped[0][[2, 1, 0, 3]]
 
     def loss(values, undrawn):

@@ -14,7 +14,7 @@ from nnseg_ext.training.pool import Pool
 
 def make(fold, configuration, cases, **recipe):
     store = fold.store(configuration)
-    recipe = fold.plans.recipe(configuration).model_copy(update=recipe)
+    recipe = fold.plans.recipes[configuration].model_copy(update=recipe)
     return Patches(
         Pool(cases, store.load, CPU), None, store.patch, 0, 6, store.ignore, recipe, 0, torch.device("cpu")
     )
@@ -51,7 +51,7 @@ def test_an_expert_gets_two_classes_around_its_organ(tiny):
     assert (labels == 1).flatten(1).any(dim=1).all()
 
 
-def test_strong_bends_move_the_labels_further(tiny):
+def test_strong_deformation_moves_the_labels_further(tiny):
     def moved(distort):
         usual, other = (make(tiny, "3d_iso", ["phantom00"], distort=each) for each in (True, distort))
         return sum((usual.batch(step).labels != other.batch(step).labels).sum() for step in range(3))
@@ -63,7 +63,7 @@ def test_strong_bends_move_the_labels_further(tiny):
 
 def test_the_intensity_curve_is_one_continuous_function_of_the_value():
     ramp = torch.linspace(-6, 6, 1200).expand(2, 3, -1)
-    bent = distort.bend_intensities(ramp, np.random.default_rng(0))
+    bent = distort.remap_intensities(ramp, np.random.default_rng(0))
     assert torch.equal(bent[:, 0], bent[:, 2]) and not torch.equal(bent[0], bent[1])
     assert bent.diff().abs().max() < 0.05 < (bent - ramp).abs().max()
 

@@ -1,6 +1,5 @@
 import inspect
 import signal
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,10 +13,10 @@ from nnseg_ext.data.volumes import read_label_values, write_volume
 from nnseg_ext.errors import InputError
 from nnseg_ext.inference.checkpoints import FINAL, read_checkpoint
 from nnseg_ext.inference.labelling import Labelling
+from nnseg_ext.inference.segmenter import Segmenter
 from nnseg_ext.networks.build import build_network
 from nnseg_ext.training import trainer as loop
 from nnseg_ext.training.planned import PlannedTrainer
-from nnseg_ext.training.pseudo_labels import PseudoLabels
 from nnseg_ext.training.stock import StockTrainer
 
 
@@ -46,16 +45,19 @@ def test_a_checkpoint_has_every_entry_of_nnunets(copy):
     with copy.workspace.activated():
         stock.initialize()
     stock.save_checkpoint(file := str(copy.workspace.results / "stock.pth"))
-    assert torch.load(file, weights_only=False).keys() <= read_checkpoint(copy.checkpoint("3d_iso")).keys()
+    assert (
+        torch.load(file, weights_only=False).keys()
+        <= read_checkpoint(copy.networks["3d_iso"].checkpoint()).keys()
+    )
 
 
 def test_an_expert_starts_with_the_generalists_weights_and_probability(copy):
-    trainer, generalist = make_trainer(copy, "expert_liver"), copy.weights("3d_iso")
+    trainer, generalist = make_trainer(copy, "expert_liver"), copy.networks["3d_iso"].weights()
     trainer.initialize()
-    trainer.start_weights(trainer.network)
+    trainer.stage.start_weights(trainer.network)
     torch.testing.assert_close(dict(trainer.network.body.state_dict()), dict(generalist))
 
-    network = build_network(copy.plans.configuration("3d_iso"), 1, 10)
+    network = build_network(copy.plans.configurations["3d_iso"], 1, 10)
     network.load_state_dict(generalist)
     patch, liver = torch.randn(1, 1, 24, 24, 24), copy.dataset.names.classes["liver"]
     expert = trainer.network(patch)[0]
@@ -66,9 +68,11 @@ def test_an_expert_starts_with_the_generalists_weights_and_probability(copy):
 
 
 def test_a_random_head_is_the_only_new_part(tiny):
-    configuration = tiny.plans.configuration("expert_liver")
-    expert = build_network(configuration | {"expert": {"start": "new_head"}}, 1, 10)
-    generalist = tiny.weights("3d_iso")
+    configuration = tiny.plans.configurations["expert_liver"]
+    expert = build_network(
+        configuration.updated(expert={"organ": "liver", "label": 5, "start": "new_head"}), 1, 10
+    )
+    generalist = tiny.networks["3d_iso"].weights()
     expert.start_from(generalist, with_head=False)
     for key, value in expert.body.state_dict().items():
         assert len(value) == 2 if "seg_layers" in key else torch.equal(value, generalist[key])
@@ -112,14 +116,16 @@ def test_memory_that_runs_out_names_the_cure(copy):
         trainer.run_training()
 
 
-def test_pretrained_weights_are_not_replaced_by_the_stages_own_start(copy):
+def test_pretrained_weights_are_not_replaced_by_the_stages_own_start(copy, monkeypatch):
     trainer = make_trainer(copy, "3d_iso", "nnUNetTrainerGeneralist")
     trainer.recipe = trainer.recipe.model_copy(update={"learning_rate": 0, "head_learning_rate": 0})
-    maybe_load_checkpoint(trainer, False, False, str(copy.checkpoint("3d_iso")))
-    trainer.start_weights = lambda network: pytest.fail("the weights were started again")
+    maybe_load_checkpoint(trainer, False, False, str(copy.networks["3d_iso"].checkpoint()))
+    monkeypatch.setattr(
+        type(trainer.stage), "start_weights", lambda *_: pytest.fail("they were started again")
+    )
     trainer.run_training()
     key = "encoder.stages.0.0.convs.0.conv.weight"
-    assert torch.equal(trainer.network.state_dict()[key], copy.weights("3d_iso")[key])
+    assert torch.equal(trainer.network.state_dict()[key], copy.networks["3d_iso"].weights()[key])
 
 
 def test_early_stopping_keeps_the_best_epoch(tmp_path, labelled_cohort):
@@ -137,8 +143,8 @@ def test_early_stopping_keeps_the_best_epoch(tmp_path, labelled_cohort):
 
     trainer._validate, trainer.quiet = scripted, True
     trainer.run_training()
-    assert len(read_checkpoint(fold.folder("3d_iso") / FINAL)["logging"]["train_losses"]) == 4
-    torch.testing.assert_close(dict(fold.weights("3d_iso")), weights[1])
+    assert len(read_checkpoint(fold.networks["3d_iso"].folder / FINAL)["logging"]["train_losses"]) == 4
+    torch.testing.assert_close(dict(fold.networks["3d_iso"].weights()), weights[1])
 
 
 def test_a_loss_that_is_not_finite_names_the_cure(copy):
@@ -154,40 +160,40 @@ def test_a_trainer_on_the_wrong_configuration_is_refused(tiny):
 
 
 def test_pseudo_labels_complete_true_labels_on_the_scans_grid(tiny, cohort):
-    labels = PseudoLabels(tiny, CPU)
+    labels = tiny.pseudo_labels
     assert tiny.split.partial and tiny.split.unlabelled
     for case in tiny.split.pseudo_labelled:
         scan, truth = tiny.dataset.read(tiny.dataset.cases[case])
         pseudo = tiny.dataset.user_names.read_labels(labels.files.file(case), on=scan.grid).voxels
-        assert labels.load(case, tiny.store("3d_iso")).labels[:].max() < tiny.dataset.names.ignore
+        assert labels.read(case, tiny.store("3d_iso")).labels[:].max() < tiny.dataset.names.ignore
         if truth:
             known = truth.voxels != tiny.dataset.names.ignore
             assert np.array_equal(pseudo[known], truth.voxels[known]) and truth.voxels[known].any()
 
 
-def test_true_slices_tell_the_real_piece_from_a_larger_false_one(copy):
-    labels, case, names = PseudoLabels(copy, CPU), copy.split.sparse[0], copy.dataset.names
+def test_true_slices_tell_the_real_piece_from_a_larger_false_one(copy, monkeypatch):
+    labels, case, names = copy.pseudo_labels, copy.split.sparse[0], copy.dataset.names
     truth, kidney = copy.dataset.read_labels(copy.dataset.cases[case]).voxels, names.classes["kidney_left"]
     unannotated = truth == names.ignore
     real = ndimage.binary_dilation(truth == kidney) & unannotated
     false = ~ndimage.binary_dilation(truth == kidney, np.ones((3, 3, 3)), iterations=4) & unannotated
     guess = Labelling((real | false) * np.uint8(kidney), np.ones(truth.shape, np.float32))
-    labels._teacher = SimpleNamespace(label=lambda scan, soft: guess)
+    monkeypatch.setattr(Segmenter, "label", lambda *_, soft: guess)
     labels.files.file(case).unlink()
-    labels.prepare([case], [])
+    labels.prepare([case], [], CPU)
     found = copy.dataset.user_names.read_labels(labels.files.file(case)).voxels == kidney
     assert real.any() and np.array_equal(found, real | (truth == kidney))
 
 
 def test_an_edited_pseudo_label_is_used_and_outlives_a_new_teacher(copy):
-    labels, (edited, untouched) = PseudoLabels(copy, CPU), copy.split.unlabelled
+    labels, (edited, untouched) = copy.pseudo_labels, copy.split.unlabelled
     grid = read_label_values(labels.files.file(edited)).grid
     write_volume(labels.files.file(edited), np.full(grid.shape, 20, np.uint8), grid)
     before = labels.files.file(untouched).stat().st_mtime_ns
     make_trainer(copy, "2d").run_training()
-    labels.prepare([edited, untouched], ["3d_iso"])
+    labels.prepare([edited, untouched], ["3d_iso"], CPU)
     assert (stored(labels.files.file(edited)) == 20).all()
-    assert (labels.load(edited, copy.store("3d_iso")).labels[:] == copy.dataset.names.classes["bowel"]).all()
+    assert (labels.read(edited, copy.store("3d_iso")).labels[:] == copy.dataset.names.classes["bowel"]).all()
     assert labels.files.file(untouched).stat().st_mtime_ns > before
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnseg_ext.data.grid import bounding_box
+from nnseg_ext.geometry.grid import bounding_box
 
 # An outline with this share of its pixels inside a larger one lies within it.
 WITHIN_SHARE = 0.9

@@ -3,7 +3,7 @@
 import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
@@ -18,8 +18,8 @@ from pydicom.tag import BaseTag, Tag
 from pydicom.uid import MediaStorageDirectoryStorage, generate_uid
 
 from nnseg_ext.data.files import stamp
-from nnseg_ext.data.grid import LPS_TO_RAS
-from nnseg_ext.errors import InputError
+from nnseg_ext.errors import unreadable
+from nnseg_ext.geometry.grid import LPS_TO_RAS
 
 IMAGE_MODALITIES = ("CT", "MR", "PT")
 LABEL_MODALITIES = ("RTSTRUCT", "SEG")
@@ -44,14 +44,9 @@ _DAMAGE = (
 warnings.filterwarnings("ignore", category=UserWarning, module="pydicom.valuerep")
 
 
-@contextmanager
-def parsing(file: Path) -> Iterator[None]:
+def parsing(file: Path) -> AbstractContextManager[None]:
     """pydicom parses lazily, so damage and missing attributes surface as many kinds of error."""
-    try:
-        yield
-    except _DAMAGE as error:
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
-        raise InputError(f"{file}: damaged or incomplete DICOM ({cause}). Export it again.") from error
+    return unreadable(file, _DAMAGE, "damaged or incomplete DICOM", "Export it again.")
 
 
 def modality(file: Path) -> str | None:

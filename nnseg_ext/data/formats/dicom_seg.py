@@ -15,9 +15,9 @@ from nnseg_ext.data.formats import dicom
 from nnseg_ext.data.formats.dicom_references import source_headers
 from nnseg_ext.data.formats.dicom_series import Series
 from nnseg_ext.data.formats.segments import Segment, Spellings, Wanted
-from nnseg_ext.data.grid import Grid, check_shape
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.spelling import SIDES, plain, words
+from nnseg_ext.geometry.grid import Grid, check_shape
 
 _ANATOMY, _TISSUE = Code("91723000", "SCT", "Anatomical Structure"), Code("85756007", "SCT", "Tissue")
 _ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")

@@ -10,9 +10,9 @@ import numpy as np
 import pydicom
 
 from nnseg_ext.data.formats import dicom
-from nnseg_ext.data.formats.dicom_survey import SAME_PLACE_MM, Layout, Slice, survey
-from nnseg_ext.data.grid import Grid, check_shape
+from nnseg_ext.data.formats.dicom_survey import SAME_PLACE_MM, SeriesLayout, Slice, survey
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.grid import Grid, check_shape
 
 # How far a slice may lie from its place in an even stack, as a share of the slice distance.
 MAX_UNEVENNESS = 0.2
@@ -52,7 +52,7 @@ class Series:
         return voxels.T
 
 
-def series_layout(source: Path) -> Layout | None:
+def series_layout(source: Path) -> SeriesLayout | None:
     """Whose scan it is, and which. None unless there is just one: reading it will say what is wrong."""
     stacks = survey(source).stacks
     return stacks[0][0].layout if len(stacks) == 1 else None

@@ -40,7 +40,7 @@ _TAGS = [*_SHARED, _POSITION, _PIXELS, _FRAMES, Tag("SharedFunctionalGroupsSeque
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class SeriesLayout:
     """What most slices of a series have in common."""
 
     title: str
@@ -64,7 +64,7 @@ class Layout:
 class Slice:
     file: Path
     position: tuple[float, ...]
-    layout: Layout
+    layout: SeriesLayout
     pixel_offset: int
     frame: int | None = None
     """In a multi-frame file, from 0."""
@@ -103,7 +103,7 @@ def _survey(files: tuple[Path, ...], _state: tuple[object, ...]) -> Survey:
 
 def _sort_out(files: Sequence[Path]) -> Survey:
     found, stacks = Survey(), defaultdict[object, list[Slice]](list)
-    layouts: dict[tuple[object, ...], Layout | str] = {}
+    layouts: dict[tuple[object, ...], SeriesLayout | str] = {}
     for file in files:
         try:
             with dicom.parsing(file):
@@ -153,7 +153,7 @@ def _add_without_pixels(found: Survey, file: Path, header: pydicom.Dataset) -> N
 
 
 def _slices(
-    file: Path, header: pydicom.Dataset, layouts: dict[tuple[object, ...], Layout | str]
+    file: Path, header: pydicom.Dataset, layouts: dict[tuple[object, ...], SeriesLayout | str]
 ) -> list[Slice] | str:
     """The file's slices, or what it is if it has none."""
     syntax = header.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian).value
@@ -216,7 +216,7 @@ def _title(header: pydicom.Dataset) -> str:
     return f"series {header.get('SeriesNumber')} '{header.get('SeriesDescription') or ''}'"
 
 
-def _layout(header: pydicom.Dataset, pixels: Any, plane: Any, measures: Any, rescale: Any) -> Layout:
+def _layout(header: pydicom.Dataset, pixels: Any, plane: Any, measures: Any, rescale: Any) -> SeriesLayout:
     orientation, spacing = (
         tuple(map(float, plane.ImageOrientationPatient)),
         tuple(map(float, measures.PixelSpacing)),
@@ -226,7 +226,7 @@ def _layout(header: pydicom.Dataset, pixels: Any, plane: Any, measures: Any, res
         for name in ("PatientID", "StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
     )
     size = header.Columns, header.Rows
-    return Layout(
+    return SeriesLayout(
         *(_title(header), patient, study, series, frame),
         size=size,
         orientation=orientation,

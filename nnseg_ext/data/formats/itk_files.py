@@ -8,8 +8,8 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 
-from nnseg_ext.data.grid import LPS_TO_RAS, Grid, check_shape
 from nnseg_ext.errors import DiskFullError, InputError
+from nnseg_ext.geometry.grid import LPS_TO_RAS, Grid, check_shape
 
 ENDINGS = (".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd")
 HEADER_BYTES = 2**16

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnseg_ext.data.formats.segments import Segment, Spellings, Wanted
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.names import as_whole_numbers
 from nnseg_ext.data.volumes import laid_on, read_label_values, stem
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.grid import Grid
 
 
 @dataclass(frozen=True)

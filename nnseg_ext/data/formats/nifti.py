@@ -10,7 +10,7 @@ import nibabel as nib
 import numpy as np
 from isal import igzip, igzip_threaded
 
-from nnseg_ext.data.grid import Grid, check_shape
+from nnseg_ext.geometry.grid import Grid, check_shape
 
 ENDINGS = (".nii.gz", ".nii", ".hdr")
 CHUNK_VOXELS = 2**20

@@ -19,9 +19,9 @@ from nnseg_ext.data.formats.contours import enclosed, trace
 from nnseg_ext.data.formats.dicom_references import source_headers
 from nnseg_ext.data.formats.dicom_series import Series
 from nnseg_ext.data.formats.segments import Segment, Spellings, Wanted
-from nnseg_ext.data.grid import LPS_TO_RAS, Grid
 from nnseg_ext.data.names import Names
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.grid import LPS_TO_RAS, Grid
 from nnseg_ext.progress import MAX_WORKERS
 
 _CLOSED, _XOR, _OPEN = "CLOSED_PLANAR", "CLOSEDPLANAR_XOR", "OPEN_PLANAR"

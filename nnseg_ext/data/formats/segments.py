@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nnseg_ext.data.grid import Box, Grid, bounding_box, relative
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.grid import Box, Grid, bounding_box, relative
 
 Wanted = Callable[[str], bool]
 Spellings = tuple[str, ...]

@@ -8,10 +8,10 @@ import numpy as np
 
 from nnseg_ext.data.colours import class_rgb
 from nnseg_ext.data.formats.segments import Segment, Spellings, Wanted
-from nnseg_ext.data.grid import Grid
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import Volume, read_fields, read_volume, write_volume
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.grid import Grid
 
 
 def has_segments(file: Path) -> bool:

@@ -9,9 +9,9 @@ from pydicom import dcmread, dcmwrite, uid
 from support import save
 
 from nnseg_ext.data.discovery import find_scans
-from nnseg_ext.data.straightening import Straightening
 from nnseg_ext.data.volumes import read_scan
 from nnseg_ext.errors import InputError, Problems
+from nnseg_ext.geometry.straightening import Straightening
 
 VOXELS = np.random.default_rng(0).integers(-1024, 3000, (14, 10, 8), np.int16)
 AXIAL = nib.affines.from_matvec(np.diag([-0.7, -0.9, 2.5]), [100, 80, -50])

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from nnseg_ext.data.components import class_boxes
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.components import class_boxes
 
 SLAB_SLICES, BAND_VOXELS = 16, 32
 # Shares that differ by less are a tie, which goes to the lower class as in nnU-Net.

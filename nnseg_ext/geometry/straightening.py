@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import nibabel as nib
 import numpy as np
 
-from nnseg_ext.data.grid import Grid
+from nnseg_ext.geometry.grid import Grid
 
 MIN_DEGREES = 0.5
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.sparse.csgraph import connected_components
 
-from nnseg_ext.data.components import keep_largest_pieces
+from nnseg_ext.geometry.components import keep_largest_components
 
 
 @pytest.mark.parametrize(("seed", "gap"), list(product(range(5), [(0, 0, 0), (1, 2, 2), (0, 3, 1)])))
@@ -15,9 +15,9 @@ def test_pieces_within_the_gap_count_as_one(seed, gap):
 
     seeded, drawn = classes.copy(), np.zeros_like(classes)
     drawn[tuple(voxels[seed])] = 1
-    keep_largest_pieces(seeded, [1], drawn, gap)
+    keep_largest_components(seeded, [1], drawn, gap)
     assert np.array_equal(np.argwhere(seeded), voxels[pieces == pieces[seed]])
 
-    keep_largest_pieces(classes, [1], gap=gap)
+    keep_largest_components(classes, [1], gap=gap)
     kept = classes[tuple(voxels.T)] == 1
     assert classes.sum() == kept.sum() == np.bincount(pieces).max() and len(set(pieces[kept])) == 1

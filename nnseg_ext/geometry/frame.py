@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from nnseg_ext.data.grid import Box, Grid, relative, whole
-from nnseg_ext.planning.resampling import Interpolation, resample_labels
+from nnseg_ext.geometry.grid import Box, Grid, relative, whole
+from nnseg_ext.geometry.resampling import Interpolation, resample_labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Frame:
         """Resample labels as nnU-Net does, but carry every annotated slice to its nearest target slice."""
         cropped = classes[self.crop]
         resampled = resample_labels(cropped, self.shape)
-        if cropped.max() != ignore:
+        if cropped.max() < ignore:
             return resampled
         for axis in (2, 1, 0):
             cropped = _carry(cropped, axis, self.shape[axis], ignore)

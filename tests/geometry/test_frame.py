@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nnunetv2.preprocessing.resampling.resample_torch import resample_torch_simple
 
-from nnseg_ext.data.grid import whole
-from nnseg_ext.planning.frame import Frame
+from nnseg_ext.geometry.frame import Frame
+from nnseg_ext.geometry.grid import whole
 
 IGNORE = 3
 shapes = st.tuples(*[st.integers(1, 14)] * 3)

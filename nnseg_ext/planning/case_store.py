@@ -6,13 +6,15 @@ from typing import Any
 
 import blosc2
 import numpy as np
+import torch
 from acvl_utils.cropping_and_padding.bounding_boxes import bounding_box_to_slice
 from batchgenerators.utilities.file_and_folder_operations import load_pickle, write_pickle
 from nnunetv2.training.dataloading.nnunet_dataset import comp_blosc2_params, nnUNetDatasetBlosc2
 
-from nnseg_ext.data.components import class_boxes
-from nnseg_ext.data.files import RECORDS, digest, staged
-from nnseg_ext.planning.frame import Frame
+from nnseg_ext.data.artifacts import RECORDS
+from nnseg_ext.data.files import digest, staged
+from nnseg_ext.geometry.components import class_boxes
+from nnseg_ext.geometry.frame import Frame
 from nnseg_ext.planning.plans import Plans
 from nnseg_ext.planning.preprocessing import Prepared
 
@@ -24,33 +26,41 @@ class StoredCase:
     image: Any
     """(channel, z, y, x); slicing it reads only that part."""
     labels: Any
-    """(1, z, y, x), likewise."""
+    """(1, z, y, x) codes of an `Annotation`, likewise."""
     frame: Frame
     structures: dict[int, np.ndarray]
     """Some (z, y, x) voxels of each class that is present."""
     annotated: np.ndarray
     """Some (z, y, x) voxels that are not ignored."""
 
+    def prepared(self) -> Prepared:
+        return Prepared(torch.from_numpy(self.image[:]), self.frame)
 
-class Store:
+
+class CaseStore:
     def __init__(self, preprocessed: Path, plans: Plans, configuration: str) -> None:
-        settings = plans.configuration(configuration)
-        self.identifier: str = settings["data_identifier"]
+        settings = plans.configurations[configuration]
+        self.identifier = settings.data_identifier
         self.labelled = preprocessed / self.identifier
         self.unlabelled = preprocessed / f"{self.identifier}_unlabeled"
         # nnU-Net's loader refuses other files among the cases.
         self.records = preprocessed / RECORDS / self.identifier
-        self.patch = settings["patch_size"]
+        self.patch = settings.patch_size
         self.ignore = len(plans.pipeline.class_shares)
-        keys = ("spacing", "normalization_schemes", "use_mask_for_norm")
-        self.signature = digest([[settings[key] for key in keys], plans.intensities, self.ignore])
+        grid = [settings.spacing, settings.normalization_schemes, settings.use_mask_for_norm]
+        self.signature = digest([grid, plans.intensities, self.ignore])
 
-    def save(self, case: str, prepared: Prepared, classes: np.ndarray | None) -> None:
-        """`classes` is on the scan's grid."""
-        frame, folder = prepared.frame, self.unlabelled if classes is None else self.labelled
+    def save(self, case: str, prepared: Prepared, codes: np.ndarray | None) -> None:
+        """`codes` are those of an `Annotation` on the scan's grid."""
+        frame, folder = prepared.frame, self.unlabelled if codes is None else self.labelled
         labels = np.full(frame.shape, self.ignore, np.uint8)
-        if classes is not None:
-            labels = frame.labels_from_scan(classes, self.ignore)
+        if codes is not None:
+            labels = frame.labels_from_scan(codes, self.ignore)
+        # nnU-Net's own loader gets no codes, and ignores the voxels that are decided in part.
+        Path(f"{self.records / case}.codes.pkl").unlink(missing_ok=True)
+        if labels.max() > self.ignore:
+            self.save_labels(labels, self.records / f"{case}.codes")
+            labels = np.minimum(labels, self.ignore)
         properties = {
             "spacing": list(frame.scan_spacing),
             "shape_before_cropping": frame.scan_shape,
@@ -74,6 +84,8 @@ class Store:
             tuple(image.shape[1:]),
         )
         locations = properties["class_locations"]
+        if other_labels is None and Path(f"{self.records / case}.codes.pkl").exists():
+            other_labels = self.records / f"{case}.codes"
         if other_labels is not None:
             labels, locations = (
                 blosc2.open(f"{other_labels}.b2nd", mode="r"),

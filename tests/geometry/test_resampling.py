@@ -8,7 +8,7 @@ from nnunetv2.preprocessing.resampling.resample_torch import resample_torch_forn
 from scipy import ndimage
 
 from nnseg_ext.errors import InputError
-from nnseg_ext.planning.resampling import Interpolation, resample_labels
+from nnseg_ext.geometry.resampling import Interpolation, resample_labels
 
 # Odd lengths, as a nearest neighbour exactly between two voxels is a matter of rounding.
 shapes = st.tuples(*[st.integers(1, 20).map(lambda half: 2 * half + 1)] * 3)

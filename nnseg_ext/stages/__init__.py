@@ -1,0 +1,1 @@
+"""The stages of the pipeline, one in each file. Prediction imports them all, so their imports stay light."""

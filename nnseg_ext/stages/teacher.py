@@ -1,0 +1,58 @@
+"""The teacher: a 2D network that learns the annotated slices."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+from nnseg_ext.networks.catalogue import NETWORKS, network_name
+from nnseg_ext.planning.plans import TEACHER
+from nnseg_ext.planning.settings import (
+    Edge,
+    Pretrained,
+    Spacing,
+    networks_for,
+)
+from nnseg_ext.stages.base import Planned
+from nnseg_ext.stages.network import NetworkStage
+
+if TYPE_CHECKING:
+    from nnseg_ext.planning.planner import Planner
+    from nnseg_ext.planning.sizing import Sized
+    from nnseg_ext.planning.start import Start
+
+
+class TeacherSettings(Pretrained):
+    network: Annotated[str, networks_for("teacher")] = "swin_light"
+    patch: tuple[Edge, Edge] | None = None  # type: ignore[assignment]
+    spacing: Spacing | None = None
+
+
+class Teacher(NetworkStage):
+    title = section = "teacher"
+    configuration, trainer = TEACHER, "nnUNetTrainerSwinTeacher"
+    settings_type, round_share, is_base = TeacherSettings, 0.05, True
+
+    @classmethod
+    def is_wanted(cls, planner: Planner) -> bool:
+        """Imported pseudo-labels take its place as far as they go."""
+        cases = [*planner.cohort.partial, *planner.cohort.unlabelled]
+        return planner.method.reads == "pseudo_labels" and any(map(planner.dataset.needs_teacher, cases))
+
+    @classmethod
+    def size(cls, planner: Planner, given: TeacherSettings, seconds: float) -> Sized:
+        rungs = planner.sizer.rungs(TEACHER, cls.title, given, given.spacing)
+        return planner.sizer.choose(TEACHER, given, given.spacing, rungs, seconds)
+
+    @classmethod
+    def plan(cls, planner: Planner, given: TeacherSettings, seconds: float) -> Planned:
+        size, step = planner.sized[cls.title], planner.settings.tile_step
+        patches = sum(size.tiles(f.extent, f.annotated_slices, step) for f in planner.fingerprint.labelled)
+        usual = NETWORKS[network_name(size.configuration) or ""].teacher_optimizer
+        given = given.model_copy(update={"optimizer": given.optimizer or usual})
+        recipe = planner.scheduler.network(TEACHER, given, size, seconds, patches)
+        planner.scheduler.explain(f"teacher ({TEACHER})", given, size, recipe)
+        yield TEACHER, size.configuration.to_json(), recipe
+
+    @classmethod
+    def goes_on(cls, planner: Planner, start: Start) -> bool:
+        return TEACHER in start.networks
