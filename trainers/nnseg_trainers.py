@@ -1,6 +1,6 @@
 """The trainer names that `nnUNetv2_train -tr` finds through the variable nnUNet_extTrainer.
 
-Each stage and method declares its own. docs/methods.md lists them.
+Each stage and method declares its own. docs/plans.md lists them.
 """
 
 from nnseg_ext.training.launch import trainer_classes
