@@ -5,20 +5,22 @@ import re
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from isal import igzip, isal_zlib
 
 from nnseg_ext.data import dataset
-from nnseg_ext.data.artifacts import RECORDS, Key, remembered
+from nnseg_ext.data.artifacts import RECORDS, Key, checksum, remembered
 from nnseg_ext.data.case_table import CASES_TABLE
-from nnseg_ext.data.files import write_json
+from nnseg_ext.data.files import staged, write_json
 from nnseg_ext.data.formats.nifti import without_conflict
 from nnseg_ext.data.labels import Labels, read_label_map, read_labels
 from nnseg_ext.data.layers import laid_over
-from nnseg_ext.data.locks import LOCK, locked
+from nnseg_ext.data.locks import locked
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import SourceCase, Sources, gather
 from nnseg_ext.data.sparse import annotated_slices, drawn_slices, keep_every_nth_slice, mark_unannotated
@@ -68,7 +70,7 @@ def convert(
     folder = workspace.raw / f"Dataset{number:03d}_{name}"
     draft = folder.with_name(f".unfinished.{folder.name}")
 
-    with locked(draft):
+    with locked(draft, beside=True):
 
         def write(case: SourceCase) -> Converted | None:
             options = [sources.sparse, sources.keep_every, sources.orientation]
@@ -96,11 +98,11 @@ def convert(
         problems.raise_any()
         _remove_other_files(draft, written)
         _write_description(draft, written, names, channels, has_ignored=bool(voxels[-1]))
+        _keep_equal_files(folder, draft)
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
     # A data set may be passed on, and holds nothing but plain files.
     shutil.rmtree(folder / RECORDS)
-    (folder / LOCK).unlink(missing_ok=True)
 
     if absent := [structure for structure, index in names.classes.items() if not voxels[index]]:
         log.warning(f"Never drawn, so the model cannot learn them: {', '.join(absent)}")
@@ -182,6 +184,16 @@ def _remove_other_files(folder: Path, written: list[Converted]) -> None:
     for file in folder.glob("*/*"):
         if file.relative_to(folder) not in kept:
             file.unlink()
+
+
+def _keep_equal_files(earlier: Path, draft: Path) -> None:
+    """Another processor compresses the same voxels to other bytes, which would outdate every stage."""
+    for new in draft.glob(f"*/*{ENDING}"):
+        if (old := earlier / new.relative_to(draft)).is_file() and checksum(old) != checksum(new):
+            with suppress(OSError, EOFError, isal_zlib.error):
+                if igzip.decompress(old.read_bytes()) == igzip.decompress(new.read_bytes()):
+                    with staged(new) as copy:
+                        shutil.copyfile(old, copy)
 
 
 def _layers(

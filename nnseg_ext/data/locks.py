@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -15,10 +15,15 @@ LOCK = ".lock"
 
 
 @contextmanager
-def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    """The system frees the lock when its process dies. A process may take one that it holds."""
+def locked(folder: Path, wait: bool = False, beside: bool = False) -> Iterator[None]:
+    """The system frees the lock when its process dies. A process may take one that it holds.
+
+    With `beside` the lock's file lies outside, so that the folder can be renamed or deleted meanwhile.
+    Windows and NFS refuse that for a folder with an open file.
+    """
+    file = folder.with_name(folder.name + LOCK) if beside else folder / LOCK
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder.resolve() / LOCK, is_singleton=True)
+    lock = filelock.FileLock(file.resolve(), is_singleton=True)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
@@ -32,3 +37,6 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
         yield
     finally:
         lock.release()
+        if beside:
+            with suppress(OSError):
+                file.unlink()

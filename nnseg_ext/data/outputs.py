@@ -183,14 +183,14 @@ def output_folder(
     if folder.is_file():
         raise InputError(f"{folder} is a file. Choose another output folder.")
     new = [each for each in (folder, *folder.parents) if not each.exists()]
-    with locked(folder):
-        try:
+    try:
+        with locked(folder):
             yield Output(
                 folder, command, frozenset(each.resolve() for each in inputs), keeps_others, receipts
             )
-        finally:
-            if new and [each.name for each in folder.iterdir()] == [LOCK]:
+    finally:
+        if new and [each.name for each in folder.glob("*")] == [LOCK]:
+            with suppress(OSError):
                 (folder / LOCK).unlink()
-                with suppress(OSError):
-                    for each in new:
-                        each.rmdir()
+                for each in new:
+                    each.rmdir()

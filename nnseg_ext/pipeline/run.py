@@ -5,6 +5,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ from nnseg_ext.training.fold import Fold
 log = logging.getLogger(__name__)
 
 FINISHED = ".finished"
+# Work folders of version 1 hold a hash of all settings, which these were not among.
+_LATER_SETTINGS = {"student": {"supervised_share"}}
 _TOLD = {"structures": "other structures", "settings": "other settings", "budget": "another budget"}
 
 
@@ -82,7 +85,8 @@ def run(
         )
     _check_places(sources, out, work, completed)
 
-    with locked(work.folder):
+    # Windows and NFS delete no folder whose lock is open.
+    with ExitStack() as after_unlocking, locked(work.folder):
         try:
             for folder in work.pseudo_label_folders():
                 completed.adopt(folder)
@@ -114,7 +118,7 @@ def run(
             work.convert(sources, cases, files)
         except InputError:
             if not work.holds_results():
-                shutil.rmtree(work.folder)
+                after_unlocking.callback(shutil.rmtree, work.folder)
             raise
 
         fold, before = work.fold(), work.request() or {}
@@ -181,7 +185,12 @@ def _request(
         "cases": [(case.name, bool(case.label_sources), vars(case.note)) for case in cases],
         "names": vars(names)
         | {"spellings": {slug(spelling): name for spelling, name in names.spellings.items()}},
-        "options": [*options, settings.model_dump(), budget, *[orientation] * bool(orientation)],
+        "options": [
+            *options,
+            settings.model_dump(exclude=_LATER_SETTINGS),
+            budget,
+            *[orientation] * bool(orientation),
+        ],
         "structures": list(names.structures),
         # A setting that equals its default still takes the decision from the planner.
         "settings": [settings.model_dump(), sorted(changed_keys(settings))],

@@ -1,6 +1,7 @@
 """The work folder of `nnseg run`, and what it remembers from one round to the next."""
 
 import logging
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from nnseg_ext.data.case_table import CASES_TABLE
 from nnseg_ext.data.convert import convert
 from nnseg_ext.data.dataset import user_names
 from nnseg_ext.data.files import digest, read_json, require_version, write_json
-from nnseg_ext.data.outputs import set_aside
+from nnseg_ext.data.outputs import free_name
 from nnseg_ext.data.sources import SourceCase, Sources
 from nnseg_ext.data.tables import read_table
 from nnseg_ext.data.workspace import REQUEST_FILE, Workspace
@@ -91,10 +92,8 @@ class Work:
             )
             # A person may have corrected the converted copy, and not their own file.
             if (own := self.converted_files()) and Key({}, own, None).digest != self.recall("as_converted"):
-                log.warning(
-                    f"{self.workspace.raw} may have been changed by hand, and is kept as "
-                    f"{set_aside(self.workspace.raw)}"
-                )
+                kept = shutil.copytree(self.workspace.raw, free_name(Path(f"{self.workspace.raw}.outdated")))
+                log.warning(f"{self.workspace.raw} may have been changed by hand, and is kept as {kept}")
             folder = convert(sources, DATASET_ID, DATASET_NAME, self.workspace, update=True)
             self.remember(as_converted=Key({}, self.converted_files(), None).digest)
             return folder.name

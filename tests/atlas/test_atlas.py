@@ -61,7 +61,7 @@ def test_neighbours_place_an_organ_that_the_locator_got_wrong(atlas, fault):
         organs[KIDNEY] = replace(kidney, mask=np.ones((1, 1, 1), bool))
     placements = atlas.place(organs)
     assert np.linalg.norm(placements[KIDNEY].centre - kidney.centre) < 20
-    assert [label for label, placement in placements.items() if placement.doubt] == [KIDNEY]
+    assert [label for label, placement in placements.items() if placement.uncertainty] == [KIDNEY]
     assert atlas.coverage(placements, frame, classes)[KIDNEY] > 0.995
 
 
