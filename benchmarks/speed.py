@@ -27,8 +27,8 @@ from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.evaluation.overlap import count_overlaps, mean_of_defined
 from nnseg_ext.inference.folder import Trained, open_model
 from nnseg_ext.networks.devices import choose_device
-from nnseg_ext.planning.hardware import LocalHardware
 from nnseg_ext.planning.plans import ISOTROPIC, Plans
+from nnseg_ext.training.timing import LocalHardware
 
 DATASET = "Dataset001_Speed"
 SIZES = {

@@ -19,6 +19,10 @@ class StalePlansError(InputError):
     """The data set has changed in a way that needs new plans."""
 
 
+class MemoryShortError(InputError):
+    """The device or the machine has too little memory for what was asked."""
+
+
 class DiskFullError(OSError):
     """No case's fault, so it ends a command at once, and what is finished stays."""
 
@@ -87,7 +91,7 @@ def enough_memory(subject: object, cure: str) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        raise InputError(f"{subject}: memory ran out. {cure}") from error
+        raise MemoryShortError(f"{subject}: memory ran out. {cure}") from error
 
 
 class _Refusal(InputError, SystemExit):

@@ -51,7 +51,7 @@ class ModelledHardware:
     memory_gb: float = 80
     name: str = "a modelled device"
 
-    def speed(self, configuration, channels, classes, stock=False):
+    def speed(self, configuration, channels, classes, stock=False, marginal=False):
         cost = 5 if len(configuration.patch_size) == 2 else 1
         tile = cost * np.prod(configuration.patch_size) / self.voxels_per_second
         return Speed(float(tile * configuration.batch_size), float(tile / 3))
@@ -105,7 +105,7 @@ def stored(file):
 
 
 def restore_as(source, target, axes):
-    """CaseStore the same patient with other axis codes, such as "LPS"."""
+    """Store the same patient with other axis codes, such as "LPS"."""
     image = nib.load(source)
     turn = nib.orientations.ornt_transform(
         nib.io_orientation(image.affine), nib.orientations.axcodes2ornt(axes)

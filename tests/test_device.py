@@ -37,7 +37,7 @@ def test_leaving_out_the_air_keeps_the_organs(learned, labelled_cohort):
 
 @pytest.mark.parametrize("room", [0, 2**30], ids=["streamed", "held"])
 def test_its_patches_are_the_cpus(copy, monkeypatch, room):
-    monkeypatch.setattr(pool, "_room", lambda device: room)
+    monkeypatch.setattr(pool, "_room", lambda *_: room)
     trainer, batches = make_trainer(copy, "3d_iso"), []
     trainer.recipe = trainer.recipe.model_copy(update={"augment": False})  # Each device draws its own noise.
     for trainer.device in (CPU, choose_device()):

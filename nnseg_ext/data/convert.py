@@ -190,7 +190,7 @@ def _keep_equal_files(earlier: Path, draft: Path) -> None:
     """Another processor compresses the same voxels to other bytes, which would outdate every stage."""
     for new in draft.glob(f"*/*{ENDING}"):
         if (old := earlier / new.relative_to(draft)).is_file() and checksum(old) != checksum(new):
-            with suppress(OSError, EOFError, isal_zlib.error):
+            with suppress(OSError, EOFError, isal_zlib.IsalError):
                 if igzip.decompress(old.read_bytes()) == igzip.decompress(new.read_bytes()):
                     with staged(new) as copy:
                         shutil.copyfile(old, copy)

@@ -25,7 +25,8 @@ from nnseg_ext.data.files import (
 )
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.outputs import Output, set_aside
-from nnseg_ext.errors import InputError
+from nnseg_ext.errors import InputError, enough_memory
+from nnseg_ext.geometry.resampling import CPU
 from nnseg_ext.inference.checkpoints import fold_folders
 from nnseg_ext.inference.model import Composition, Experts, Model, Predictor
 from nnseg_ext.inference.segmenter import Options, Segmenter
@@ -66,13 +67,16 @@ class Trained:
     def segmenter(self, configuration: str, options: Options) -> Segmenter:
         return Segmenter.planned(self.plans, configuration, self.weights(configuration), options)
 
-    def model(self, options: Options) -> Model:
+    def model(self, options: Options, organs: Sequence[str] | None = None) -> Model:
+        """With `organs`, it is for those alone, and the others' experts are not read."""
         plans, parts, experts = self.plans, self.parts, None
         if self.atlas is not None and (parts.experts or parts.skips):
-            networks = {
-                self.names.classes[organ]: self.segmenter(plans.expert_configuration(organ), options)
-                for organ in parts.experts
-            }
+            networks = {}
+            for organ in parts.experts:
+                if not organs or organ in self.names.select(organs):
+                    expert = self.segmenter(plans.expert_configuration(organ), options)
+                    expert.window.move(CPU)
+                    networks[self.names.classes[organ]] = expert
             experts = Experts(self.segmenter(LOCATOR, replace(options, mirror=False)), self.atlas, networks)
         base = graph(plans)[parts.base].load(self, parts.base, options)
         skips = parts.skips and not options.exact
@@ -187,7 +191,7 @@ def _read(root: Readable, source: Path) -> Stored:
     return Stored(root, manifest, Trained(plans, Names.parse(manifest["names"]), parts, weights, atlas))
 
 
-def load_model(source: Path, options: Options) -> tuple[Predictor, str]:
+def load_model(source: Path, options: Options, organs: Sequence[str] | None = None) -> tuple[Predictor, str]:
     """Open a model of ours or a folder from `nnUNetv2_train`. Also gives a hash that tells it from others."""
     if fold_folders(source):
         from nnseg_ext.inference.stock import StockModel  # Loads nnU-Net's readers, which is slow.
@@ -196,5 +200,5 @@ def load_model(source: Path, options: Options) -> tuple[Predictor, str]:
         return model, digest(list(map(checksum, model.checkpoints)))
     if source.is_dir() and not (source / MANIFEST).is_file():
         raise InputError(f"{source} is no model: it has neither {MANIFEST} nor a fold of nnU-Net's.")
-    with open_model(source) as stored:
-        return stored.trained.model(options), digest(stored.manifest)
+    with open_model(source) as stored, enough_memory(source, "Free some, or add --device cpu."):
+        return stored.trained.model(options, organs), digest(stored.manifest)

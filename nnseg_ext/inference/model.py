@@ -132,7 +132,7 @@ class Experts:
     locator: Segmenter
     atlas: Atlas
     networks: dict[int, Segmenter]
-    """By class."""
+    """By class. Each is on the device only while it works."""
 
     def locate(self, cache: ScanCache) -> Localization:
         def compute() -> Localization:
@@ -148,7 +148,12 @@ class Experts:
         for label in labels:
             if placement := self.locate(cache).placements.get(label):
                 expert = self.networks[label]
-                if claim := expert.claim(cache.prepared(expert), label, self.atlas.maps[label], placement):
+                try:
+                    expert.window.move(expert.device)
+                    claim = expert.claim(cache.prepared(expert), label, self.atlas.maps[label], placement)
+                finally:
+                    expert.window.move(CPU)
+                if claim:
                     yield claim
 
 

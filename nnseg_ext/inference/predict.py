@@ -70,7 +70,7 @@ def predict(
     model, scans, output = Path(model), Path(scans), Path(output)
     for stated in filter(None, (orientation, trained_orientation)):
         axis_directions(stated)
-    loaded, identity = load_model(model, Options(choose_device(device), mirror=tta, exact=exact))
+    loaded, identity = load_model(model, Options(choose_device(device), mirror=tta, exact=exact), organs)
     wanted = loaded.names.select(organs) if organs else list(loaded.names.structures)
     problems = Problems()
     cases = find_scans(scans, problems, len(loaded.hounsfield), earlier_names(output))

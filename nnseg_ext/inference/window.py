@@ -5,6 +5,7 @@ So its memory does not grow with the scan's length.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import combinations, pairwise, product
 
@@ -13,7 +14,7 @@ from nnunetv2.inference.sliding_window_prediction import compute_steps_for_slidi
 from torch.nn import functional
 
 from nnseg_ext.geometry.grid import Box, relative
-from nnseg_ext.networks.devices import low_precision, mixed_precision
+from nnseg_ext.networks.devices import full_precision, low_precision, mixed_precision
 
 GAUSSIAN_SIGMA = 1 / 8
 # Voxels in a batch of tiles: enough to fill a GPU, and few enough for a processor's cache.
@@ -38,6 +39,12 @@ class SlidingWindow:
     exact: bool = False
     short: float = 0
     """With fewer slices, a scan is padded with its end slices. So many zeros would upset instance norm."""
+
+    def move(self, device: torch.device) -> None:
+        """Its networks' weights, which can wait on the host between uses."""
+        for network in self.networks:
+            if isinstance(network, torch.nn.Module):
+                network.to(device)
 
     def logits(self, image: torch.Tensor, box: Box) -> torch.Tensor:
         return torch.cat(list(self.slabs(image, box)), dim=1)
@@ -120,7 +127,7 @@ class SlidingWindow:
 
     def _run(self, tiles: torch.Tensor, flip: tuple[int, ...]) -> torch.Tensor:
         tiles = tiles.flip(flip) if flip else tiles
-        with mixed_precision(self.device, not self.exact):
+        with mixed_precision(self.device, not self.exact), full_precision() if self.exact else nullcontext():
             tiles = tiles if len(self.patch) == 3 else tiles[:, :, 0]
             logits = self.networks[0](tiles)
             for other in self.networks[1:]:

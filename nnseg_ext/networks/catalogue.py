@@ -7,6 +7,7 @@ from nnseg_ext.networks import unpadded_unet
 from nnseg_ext.networks.configuration import Configuration
 
 SWIN_T, R50_VIT = "swin_tiny_patch4_window7_224.ms_in1k", "vit_base_r50_s16_224.orig_in21k"
+REVISIONS = {SWIN_T: "4cc3a7275b50b53a7bec45f32c236ebe64227cff"}
 
 
 @dataclass(frozen=True)

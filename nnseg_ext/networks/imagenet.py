@@ -3,14 +3,16 @@
 import os
 from functools import cache
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import timm
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from torch import nn
 
 from nnseg_ext.data.files import stamp
 from nnseg_ext.errors import InputError
+from nnseg_ext.networks.catalogue import REVISIONS
 
 
 def check_weights(model: str, file: Path) -> None:
@@ -37,18 +39,26 @@ def _read(model: str, file: Path, channels: int) -> nn.Module:
 def load_imagenet(network: nn.Module, model: str, source: str) -> None:
     """`imagenet` is downloaded once and then read from the cache. Any other source is a file."""
     channels = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d)).in_channels
-    trained = _read(model, _download(model) if source == "imagenet" else Path(source), channels)
+    trained = _read(model, download(model) if source == "imagenet" else Path(source), channels)
     network.start_from_imagenet(trained)  # type: ignore[operator]
 
 
-def _download(model: str) -> Path:
+def download(model: str) -> Path:
+    """A file that is in the cache takes no request."""
+    source: dict[str, Any] = {
+        "repo_id": f"timm/{model}",
+        "filename": "model.safetensors",
+        "revision": REVISIONS.get(model),
+    }
+    if isinstance(cached := try_to_load_from_cache(**source), str):
+        return Path(cached)
     try:
         # The download must report nothing about this machine. The hub read its variable when it was imported.
         with (
             patch.dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1"),
             patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", True),
         ):
-            return Path(hf_hub_download(f"timm/{model}", "model.safetensors"))
+            return Path(hf_hub_download(**source))
     except Exception as error:  # The hub's error types depend on which HTTP library it uses.
         raise InputError(
             f"The ImageNet weights could not be downloaded ({type(error).__name__}). Fetch "

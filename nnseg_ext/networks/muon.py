@@ -50,9 +50,13 @@ class Muon(torch.optim.AdamW):
         if not state:
             # AdamW loads no state without a step.
             state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))
-        # The gradient scaler leaves it to a fused optimiser to ignore a step that overflowed.
+        # The gradient scaler leaves it to a fused optimiser to skip a step that overflowed.
+        taken: Any = (
+            1 if (overflow := getattr(self, "found_inf", None)) is None else (overflow == 0).to(weight)
+        )
         gradient.nan_to_num_(0, 0, 0)
-        ahead = gradient.lerp_(state["momentum"].lerp_(gradient, 1 - MOMENTUM), MOMENTUM).movedim(1, -1)
+        momentum = state["momentum"].lerp_(gradient, taken * (1 - MOMENTUM))
+        ahead = gradient.lerp_(momentum, MOMENTUM).movedim(1, -1)
         direction = orthogonalised(ahead.flatten(1))
-        length = rate * STEP_SIZE * max(direction.shape) ** 0.5
-        weight.mul_(1 - rate * decay).sub_(length * direction.reshape(ahead.shape).movedim(-1, 1))
+        length = taken * rate * STEP_SIZE * max(direction.shape) ** 0.5
+        weight.mul_(1 - taken * rate * decay).sub_(length * direction.reshape(ahead.shape).movedim(-1, 1))

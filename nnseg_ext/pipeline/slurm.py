@@ -1,9 +1,10 @@
 """Jobs on a Slurm cluster, through submitit."""
 
 import logging
+import re
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ except ImportError as missing:
 log = logging.getLogger(__name__)
 
 DEFAULT_MINUTES, MAX_TIMEOUTS = 24 * 60, 100
+DEFAULT_CPUS, DEFAULT_MEMORY = 4, "32G"
 POLL_SECONDS, DISK_SECONDS = 5, 30
 
 
@@ -38,10 +40,9 @@ class _Task(submitit.helpers.Checkpointable):
 
 def run_on_slurm(jobs: Sequence[Job], engine: Engine, logs: Path) -> dict[str, Any]:
     """All are queued at once with their dependencies, so they go on if this process ends."""
-    options: dict[str, Any] = {key.replace("-", "_"): value for key, value in (engine.slurm or {}).items()}
-    options = {"time": DEFAULT_MINUTES, "requeue": True, "kill_on_invalid_dep": "yes", **options}
-    if engine.device in (None, "cuda") and not any("gpu" in key or key == "gres" for key in options):
-        options["gpus_per_node"] = 1
+    options = sbatch_options(engine)
+    # A job that was to get a GPU must not quietly train a GPU's plans on a processor.
+    device = engine.device or ("cuda" if _asks_for_gpu(options) else None)
     queued: dict[str, Any] = {}
     try:
         executor = submitit.SlurmExecutor(logs.resolve(), max_num_timeout=MAX_TIMEOUTS)
@@ -51,7 +52,7 @@ def run_on_slurm(jobs: Sequence[Job], engine: Engine, logs: Path) -> dict[str, A
             executor.update_parameters(
                 job_name="nnseg", additional_parameters=options | waits, stderr_to_stdout=True
             )
-            queued[job.name] = executor.submit(_Task(job, engine.device))
+            queued[job.name] = executor.submit(_Task(job, device))
             log.info(f"Slurm job {queued[job.name].job_id}: {job.name}")
     except RuntimeError as error:
         for submitted in queued.values():
@@ -78,6 +79,31 @@ def run_on_slurm(jobs: Sequence[Job], engine: Engine, logs: Path) -> dict[str, A
         except (FailedJobError, UncompletedJobError) as error:
             raise failure from error
     return results
+
+
+def sbatch_options(engine: Engine) -> dict[str, Any]:
+    """The user's, and a default for each resource that they leave out."""
+    given = {key.replace("-", "_"): value for key, value in (engine.slurm or {}).items()}
+    options: dict[str, Any] = {
+        "time": DEFAULT_MINUTES,
+        "requeue": True,
+        "kill_on_invalid_dep": "yes",
+        **given,
+    }
+    if engine.device in (None, "cuda") and not _asks_for_gpu(given):
+        options["gpus_per_node"] = 1
+    if not given.keys() & {"cpus_per_task", "cpus_per_gpu", "tres_per_task"}:
+        options["cpus_per_task"] = DEFAULT_CPUS
+    if not given.keys() & {"mem", "mem_per_cpu", "mem_per_gpu"}:
+        options["mem"] = DEFAULT_MEMORY
+    return options
+
+
+def _asks_for_gpu(options: Mapping[str, Any]) -> bool:
+    resources = (str(options.get(key, "")) for key in ("gres", "tres_per_task"))
+    return any(key.startswith("gpus") for key in options) or any(
+        re.search(r"\b(gpu|shard|mps)\b", each) for each in resources
+    )
 
 
 def _is_queued(job_id: str) -> bool:

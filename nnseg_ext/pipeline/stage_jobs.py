@@ -31,6 +31,8 @@ def stage_jobs(fold: Fold, width: int, only: Collection[str] | None = None) -> l
     jobs: dict[str, list[Job]] = {}
     for name, stage in stages.items():
         title, shards = f"{fold.dataset_name} {stage.owner} fold {fold.name} {name}", stage.shards(width)
+        if name in pending:
+            stage.fetch()
         needs = tuple(job.name for need in stage.needs for job in jobs[need])
         jobs[name] = [
             Job(title + f" {shard + 1}/{shards}" * (shards > 1), partial(_work, stage, shard, shards), needs)

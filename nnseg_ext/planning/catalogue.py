@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 # Each after those that it needs.
 STAGES = [
     "nnseg_ext.stages.teacher:Teacher",
+    "nnseg_ext.stages.teacher_3d:Teacher3D",
     "nnseg_ext.stages.pseudo_labels:PseudoLabels",
     "nnseg_ext.stages.student:Student",
     "nnseg_ext.stages.classical:Classical",

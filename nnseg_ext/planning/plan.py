@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -15,7 +16,7 @@ from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError
 from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.planning.fingerprint import Fingerprint, take_fingerprint
-from nnseg_ext.planning.hardware import Hardware, LocalHardware, RememberedHardware
+from nnseg_ext.planning.hardware import Hardware, RememberedHardware, local_hardware
 from nnseg_ext.planning.planner import Planner
 from nnseg_ext.planning.plans import PLANS_NAME, Plans
 from nnseg_ext.planning.refresh import preprocess, remove_other_cases
@@ -28,6 +29,8 @@ log = logging.getLogger(__name__)
 
 # Preprocessing and the speed trials, as measured against the fingerprint of the same scans.
 PREPROCESSING_PER_FINGERPRINT, TRIAL_SECONDS = 2, 10
+# How long the trials wait for a busy processor: in seconds, and as a share of the budget.
+MAX_PATIENCE, PATIENCE_SHARE = 60, 0.1
 
 
 def plan(
@@ -65,8 +68,8 @@ def plan(
     raw = Dataset(workspace.raw / workspace.dataset_name(dataset))
     folder = workspace.preprocessed / raw.folder.name
 
-    records = folder / RECORDS / "timings"
-    hardware = hardware or RememberedHardware(LocalHardware(choose_device(device)), records)
+    records, patience = folder / RECORDS / "timings", min(MAX_PATIENCE, PATIENCE_SHARE * (budget or math.inf))
+    hardware = hardware or RememberedHardware(local_hardware(choose_device(device), patience), records)
     timed_before = isinstance(hardware, RememberedHardware) and hardware.has_timings
 
     with locked(folder):

@@ -125,7 +125,13 @@ class Planner:
     @cached_property
     def sizer(self) -> Sizer:
         channels, classes = len(self.fingerprint.hounsfield), self.dataset.names.ignore
-        return Sizer(self.dataset.folder.name, self.fingerprint, self.hardware, channels, classes, self.start)
+        marginal = any(
+            self.dataset.not_annotated(case) or self.dataset.partial_files(case)
+            for case in self.cohort.partial
+        )
+        return Sizer(
+            self.dataset.folder.name, self.fingerprint, self.hardware, channels, classes, self.start, marginal
+        )
 
     @cached_property
     def scheduler(self) -> Scheduler:

@@ -18,6 +18,7 @@ PLANS_NAME = "nnsegPlans"
 FORMAT_VERSION = 1
 # The stages that others refer to.
 TEACHER, PSEUDO_LABELS, ISOTROPIC, LOCATOR = "2d", "pseudo-labels", "3d_iso", "3d_locator"
+TEACHER_3D = "3d_teacher"
 
 
 class Recipe(Training):
@@ -36,15 +37,24 @@ class Recipe(Training):
     """Or `imagenet`, or a file with ImageNet's."""
     start: str | None = Field(None, exclude=True)
     """The name of the trained weights that it goes on from, in place of `weights`."""
+    unlabelled_share: float = Field(0.5, exclude=True)
+    """Of the patches, where the method takes any with pseudo-labels or none."""
     expected_seconds: float
 
     def stored(self) -> dict[str, Any]:
-        """As the plans hold it. Without a start, that is as in every plans file of this version."""
-        return self.model_dump() | ({"start": self.start} if self.start else {})
+        """As the plans hold it. Later entries are left out at their default, as checkpoints hold its hash."""
+        later = {name: getattr(self, name) for name, own in Recipe.model_fields.items() if own.exclude}
+        return self.model_dump() | {
+            name: own for name, own in later.items() if own != Recipe.model_fields[name].default
+        }
 
     @property
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
+
+    def with_epochs(self, epochs: int) -> "Recipe":
+        seconds = round(self.expected_seconds * epochs / self.epochs, 1)
+        return self.model_copy(update={"epochs": epochs, "expected_seconds": seconds})
 
     @property
     def summary(self) -> str:

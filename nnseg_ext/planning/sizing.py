@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
 
-from nnseg_ext.errors import InputError
+from nnseg_ext.errors import InputError, MemoryShortError
 from nnseg_ext.networks.catalogue import NETWORKS, Sizes, Unpadded, network_name
 from nnseg_ext.networks.configuration import Configuration
 from nnseg_ext.planning.configurations import NNUNET_WIDTH, ConfigurationPlanner, ResidualPlanner
@@ -82,6 +82,8 @@ class Sizer:
     channels: int
     classes: int
     start: Start | None = None
+    marginal: bool = False
+    """Whether the loss must pass over structures that were not drawn, which takes more memory."""
 
     def choose(
         self, name: str, given: NetworkSettings, spacing: float | None, rungs: Rungs, seconds: float
@@ -103,7 +105,7 @@ class Sizer:
                 f"{name}: the setting {differing[0]} cannot take effect, as the network of "
                 f"{self.start.title} is kept. Leave it out, or start anew with --fresh and no --start-from."
             )
-        return Sized(kept, self.hardware.speed(kept, self.channels, self.classes))
+        return Sized(kept, self._speed(kept))
 
     def rungs(self, name: str, section: str, given: Pretrained, spacing: float | None) -> Rungs:
         """For the network that `given` names."""
@@ -152,13 +154,21 @@ class Sizer:
     def _planner(self) -> ConfigurationPlanner:
         return ConfigurationPlanner(self.dataset_name, self.fingerprint, self.hardware.memory_gb)
 
+    def _speed(self, configuration: Configuration) -> Speed:
+        return self.hardware.speed(configuration, self.channels, self.classes, False, self.marginal)
+
     def _climb(self, rungs: Rungs, seconds: float) -> Sized:
         chosen: list[Sized] = []
         for configuration, steps in rungs:
             # A larger rung is no faster, so this one need not be tried.
             if chosen and chosen[-1].speed.step * steps > seconds:
                 break
-            speed = self.hardware.speed(configuration, self.channels, self.classes)
+            try:
+                speed = self._speed(configuration)
+            except MemoryShortError:
+                if not chosen:
+                    raise
+                break
             if chosen and speed.step * steps > seconds:
                 break
             chosen.append(Sized(configuration, speed))

@@ -12,7 +12,7 @@ from nnseg_ext.data.files import staged
 from nnseg_ext.data.names import Names
 from nnseg_ext.networks.build import Weights, build_network, heads, start_at_priors
 from nnseg_ext.networks.configuration import Configuration
-from nnseg_ext.planning.plans import Plans
+from nnseg_ext.planning.plans import TEACHER_3D, Plans
 
 STARTS = "starts"
 
@@ -71,7 +71,8 @@ def start_file(preprocessed: Path, name: str) -> Path:
 def write_starts(start: Start, plans: Plans, names: Names, preprocessed: Path) -> None:
     """Each stage's first weights, with outputs for the plans' structures."""
     for name, configuration in plans.configurations.items():
-        if own := plans.recipes[name].start:
+        # The 3D teacher has the student's.
+        if name != TEACHER_3D and (own := plans.recipes[name].start):
             source = (
                 start.expert(configuration.expert.label, names)
                 if configuration.expert

@@ -161,6 +161,9 @@ class Stage:
         """Otherwise it works, whether or not a later stage needs it."""
         return True
 
+    def fetch(self) -> None:
+        """Download what its work needs, before that is queued: a cluster's nodes are often offline."""
+
     def shards(self, width: int) -> int:
         """Into how many jobs its work splits, where `width` can run at once."""
         return 1

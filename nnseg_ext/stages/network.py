@@ -45,6 +45,8 @@ class NetworkStage(Stage):
     """Change it where new code must not go on from, or build on, what the old has trained."""
     carries_over: ClassVar[bool] = True
     """Whether a further round goes on from its weights."""
+    on_demand: ClassVar[bool] = False
+    """Whether `nnUNetv2_train` trains it unasked, before a stage that needs it."""
     trains = True
 
     @classmethod
@@ -81,14 +83,28 @@ class NetworkStage(Stage):
     def check(self) -> None:
         """Refuse a trainer that these plans cannot serve."""
 
+    @property
+    def start(self) -> str | None:
+        """The name of the trained weights that it goes on from."""
+        return self.recipe.start
+
     def start_weights(self, network: Any) -> None:
-        """Not called when a checkpoint, the plans' start or -pretrained_weights gave the weights."""
+        """Not called when a checkpoint, its `start` or -pretrained_weights gave the weights."""
         start_at_priors(network, torch.tensor(self.fold.plans.pipeline.class_shares))
-        model = NETWORKS[network_name(self.fold.plans.configurations[self.name]) or ""].imagenet
-        if model and self.recipe.weights != "random":
+        if (model := self._imagenet) and self.recipe.weights != "random":
             from nnseg_ext.networks.imagenet import load_imagenet  # Loads timm, which is slow.
 
             load_imagenet(network, model, self.recipe.weights)
+
+    def fetch(self) -> None:
+        if (model := self._imagenet) and self.recipe.weights == "imagenet":
+            from nnseg_ext.networks.imagenet import download  # Loads timm, which is slow.
+
+            download(model)
+
+    @property
+    def _imagenet(self) -> str | None:
+        return NETWORKS[network_name(self.fold.plans.configurations[self.name]) or ""].imagenet
 
     def training_patches(self, trainer: StageTrainer) -> Patches:
         split, store = self.fold.split, trainer.store

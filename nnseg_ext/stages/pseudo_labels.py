@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,11 +20,10 @@ from nnseg_ext.data.volumes import read_grid
 from nnseg_ext.errors import InputError, enough_memory
 from nnseg_ext.geometry.components import busiest_point, keep_largest_components
 from nnseg_ext.inference.labelling import Labelling
-from nnseg_ext.inference.segmenter import Segmenter
-from nnseg_ext.planning.plans import PSEUDO_LABELS, TEACHER
+from nnseg_ext.planning.plans import PLANS_NAME, PSEUDO_LABELS, TEACHER, TEACHER_3D
 from nnseg_ext.progress import track
 from nnseg_ext.stages.base import Section, Stage, View
-from nnseg_ext.stages.teacher import Teacher
+from nnseg_ext.stages.teachers import Teachers
 from nnseg_ext.training.pseudo_files import FOLDER, PseudoFiles
 
 if TYPE_CHECKING:
@@ -74,7 +73,11 @@ class PseudoLabels(Stage):
             reason = f"more would take over {BUDGET_SHARE:.0%} of the budget"
             planner.decide(cls.title, f"{len(planner.unlabelled)} of {len(pool)} unlabelled scans", reason)
         partly = [facts for facts in planner.fingerprint.labelled if not facts.complete]
-        return planner.predict_seconds(teacher, partly + planner.unlabelled)
+        both = [
+            teacher,
+            *[planner.sized["student"]] * bool(planner.settings.section("student").supervised_share),
+        ]
+        return sum(planner.predict_seconds(size, partly + planner.unlabelled) for size in both)
 
     @classmethod
     def names(cls, plans: Plans) -> list[str]:
@@ -82,14 +85,17 @@ class PseudoLabels(Stage):
 
     @property
     def needs(self) -> list[str]:
-        return Teacher.names(self.fold.plans)
+        return [name for name in (TEACHER, TEACHER_3D) if name in self.fold.plans.configurations]
 
     @property
     def files(self) -> PseudoFiles:
         fold = self.fold
         imported = fold.results / f"imported__{fold.plans.name}" / f"fold_{fold.name}"
+        # A study's runs may share one teacher and not the other.
+        second = fold.networks[TEACHER_3D].owner if TEACHER_3D in self.needs else PLANS_NAME
+        name = FOLDER if second == PLANS_NAME else f"{FOLDER}_{second}"
         return PseudoFiles(
-            (fold.networks[TEACHER].folder if self.needs else imported) / FOLDER, fold.dataset.ending
+            (fold.networks[TEACHER].folder if self.needs else imported) / name, fold.dataset.ending
         )
 
     def identity(self) -> Any:
@@ -117,7 +123,7 @@ class PseudoLabels(Stage):
         fold, files, stores = self.fold, self.files, list(map(self.fold.store, configurations))
         for need in self.needs:
             fold.networks[need].checkpoint()
-        teacher, results = cache(lambda: fold.networks[TEACHER].segmenter(device)), self.needed_results()
+        teacher, results = Teachers(fold, device), self.needed_results()
         for case in track(cases, "Pseudo-labels"):
             signature = fold.dataset.case_signatures[case]
             with enough_memory(fold.dataset.cases[case].images[0], "Free some, or crop the scan."):
@@ -165,7 +171,7 @@ class PseudoLabels(Stage):
     def _stem(self, case: str, store: CaseStore) -> Path:
         return self.files.private / store.signature / case
 
-    def _write(self, case: str, key: Key, teacher: Callable[[], Segmenter]) -> None:
+    def _write(self, case: str, key: Key, teacher: Teachers) -> None:
         dataset, files, started = self.fold.dataset, self.files, time.monotonic()
         if files.file(case).exists() and files.record(case).get("source") == key.digest:
             return
@@ -173,11 +179,7 @@ class PseudoLabels(Stage):
             log.warning(f"{files.file(case)} was edited, so it is kept in place of the teacher's.")
             return
         scan = dataset.read_scan(dataset.cases[case])
-        labelling = (
-            teacher().label(scan, soft=True)
-            if dataset.needs_teacher(case)
-            else Labelling.empty(scan.grid.shape)
-        )
+        labelling = teacher.label(scan) if dataset.needs_teacher(case) else Labelling.empty(scan.grid.shape)
         if imported := dataset.imported(case):
             given = dataset.names.read_labels(imported[0], scan.grid).voxels
             labelling.classes[np.isin(labelling.classes, imported[1])] = 0

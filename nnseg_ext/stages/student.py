@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from nnseg_ext.errors import InputError
 from nnseg_ext.networks.catalogue import NETWORKS, is_nnunets
 from nnseg_ext.networks.configuration import Configuration
 from nnseg_ext.planning.catalogue import METHODS, MethodSpec
-from nnseg_ext.planning.plans import ISOTROPIC, TEACHER
+from nnseg_ext.planning.plans import ISOTROPIC, TEACHER, TEACHER_3D
 from nnseg_ext.planning.recipes import LONG_RUN_STEPS
 from nnseg_ext.planning.settings import (
     Pretrained,
@@ -34,6 +35,7 @@ STRONG_DEFORMATION_VIEWS = 400
 
 class StudentSettings(Pretrained):
     network: Annotated[str, networks_for("student")] = "unet"
+    supervised_share: Annotated[float, Field(ge=0, lt=1)] = 0.4
 
 
 class Student(NetworkStage):
@@ -77,7 +79,20 @@ class Student(NetworkStage):
         if is_nnunets(own) and len(own.patch_size) == 3 and not method.stock_recipe:
             recipe = _deform_more(planner, given, own, recipe)
         planner.scheduler.explain(f"generalist ({ISOTROPIC})", given, size, recipe)
-        yield ISOTROPIC, own.to_json(), _trust_less(planner, given, recipe)
+        if TEACHER in planner.recipes and given.supervised_share and recipe.epochs > 1:
+            first = int(np.clip(round(recipe.epochs * given.supervised_share), 1, recipe.epochs - 1))
+            teaching, recipe = recipe.with_epochs(first), recipe.with_epochs(recipe.epochs - first)
+            planner.decide(
+                f"3D teacher ({TEACHER_3D})",
+                f"the first {teaching.steps} of those steps, on true labels alone",
+                "it sees the slices above and below, so it errs in other places than the 2D teacher",
+            )
+            yield TEACHER_3D, {"inherits_from": ISOTROPIC}, teaching
+        yield (
+            ISOTROPIC,
+            own.to_json(),
+            recipe if TEACHER_3D in planner.recipes else _trust_less(planner, given, recipe),
+        )
 
     @classmethod
     def names(cls, plans: Plans) -> list[str]:
@@ -94,6 +109,20 @@ class Student(NetworkStage):
     @property
     def role(self) -> str:
         return self.title if self.fold.plans.pipeline.taught else "generalist"
+
+    @property
+    def _follows_3d_teacher(self) -> bool:
+        return self.is_taught and TEACHER_3D in self.fold.plans.configurations
+
+    @property
+    def start(self) -> str | None:
+        return None if self._follows_3d_teacher else super().start
+
+    def start_weights(self, network: Any) -> None:
+        if self._follows_3d_teacher:
+            network.load_state_dict(self.fold.networks[TEACHER_3D].weights())
+        else:
+            super().start_weights(network)
 
     def check(self) -> None:
         if self.is_taught and not self.fold.plans.pipeline.taught:

@@ -25,7 +25,7 @@ from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.pipeline.jobs import Engine, Job
 from nnseg_ext.pipeline.stage_jobs import stage_jobs
 from nnseg_ext.pipeline.train import write_model
-from nnseg_ext.planning.hardware import Hardware, LocalHardware
+from nnseg_ext.planning.hardware import Hardware, local_hardware
 from nnseg_ext.planning.plan import write_plans
 from nnseg_ext.planning.plans import LOCATOR, TEACHER
 from nnseg_ext.planning.settings import format_duration
@@ -77,7 +77,7 @@ def study(
         write_json(out / MARKER, {"dataset": source.folder.name})
         cohorts = Cohorts(source, spec, out)
         references, names = cohorts.references()
-        runs = list(RunPlanner(cohorts, hardware or LocalHardware(choose_device(engine.device))).runs())
+        runs = list(RunPlanner(cohorts, hardware or local_hardware(choose_device(engine.device))).runs())
         _list(runs)
         if dry_run:
             return None

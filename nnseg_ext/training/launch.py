@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from nnunetv2.run.run_training import get_trainer_from_args
+from torch import distributed
 
 from nnseg_ext.data.locks import locked
 from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST
@@ -36,7 +37,9 @@ def trainer_classes() -> dict[str, type]:
 def train_stage(stage: "NetworkStage", device: torch.device) -> None:
     """As `nnUNetv2_train --c` would, without its chatter. A stage that is out of date starts anew."""
     fold, folder = stage.fold, stage.folder
-    with locked(folder, wait=True), fold.workspace.activated():
+    # Processes that split a batch train together, and the first holds the lock for all.
+    helps = distributed.is_initialized() and distributed.get_rank() > 0
+    with contextlib.nullcontext() if helps else locked(folder, wait=True), fold.workspace.activated():
         if stage.is_current():
             return
         file = next((file for name in (FINAL, LATEST, BEST) if (file := folder / name).exists()), None)

@@ -1,6 +1,7 @@
 """The optimiser and the learning rates that a recipe names."""
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,9 +30,25 @@ def make_optimizer(networks: list[nn.Module], recipe: Recipe) -> torch.optim.Opt
         for (rate, orthogonal), weights in members.items()
     ]
     if recipe.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=0.99, nesterov=True, weight_decay=SGD_DECAY, fused=True)
+        sgd = torch.optim.SGD(groups, momentum=0.99, nesterov=True, weight_decay=SGD_DECAY, fused=True)
+        # Fused SGD leaves these uninitialised if the gradient scaler skips its first step.
+        sgd.state.update(
+            {
+                weight: {"momentum_buffer": torch.zeros_like(weight)}
+                for weights in members.values()
+                for weight in weights
+            }
+        )
+        return sgd
     kind = Muon if recipe.optimizer == "muon" else torch.optim.AdamW
     return kind(groups, weight_decay=0 if recipe.optimizer == "adam" else ADAMW_DECAY, fused=True)
+
+
+def load_optimizer(optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -> None:
+    """Fused steps need each state in its weight's memory layout, which differs by device."""
+    optimizer.load_state_dict(stored)
+    for weight, state in optimizer.state.items():
+        state |= {key: torch.empty_like(weight).copy_(own) for key, own in state.items() if own.ndim > 1}
 
 
 def _peak_rates(network: nn.Module, recipe: Recipe) -> dict[nn.Parameter, float]:

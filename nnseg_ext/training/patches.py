@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from nnseg_ext.planning.plans import Recipe
 from nnseg_ext.planning.recipes import is_flat
 from nnseg_ext.training import augment, distort
 from nnseg_ext.training.methods import Batch
-from nnseg_ext.training.pool import Pool
+from nnseg_ext.training.pool import Crop, Pool
 
 # How far a patch's middle strays from the voxel that it was drawn for, as a share of its edge.
 JITTER = 0.25
@@ -37,10 +38,30 @@ class Focus:
 
 
 @dataclass(frozen=True)
+class Draw:
+    """One patch, read but not yet augmented."""
+
+    image: Crop
+    labels: Crop
+    size: list[int]
+    matrix: np.ndarray | None
+    deformation: np.ndarray | None
+    undecided: np.ndarray
+    is_true: bool
+    """Whether its labels are a person's."""
+    random: np.random.Generator
+
+
+@cache
+def _reader() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1)
+
+
+@dataclass(frozen=True)
 class Patches:
     labelled: Pool
     others: Pool | None
-    """Cases with pseudo-labels, or with none, for half of each batch."""
+    """Cases with pseudo-labels, or with none, for up to half of each batch."""
     patch: list[int]
     halo: int
     batch_size: int
@@ -60,14 +81,11 @@ class Patches:
 
     def batch(self, step: int) -> Batch:
         """This process's part of the batch."""
-        true_slots = math.ceil(self.batch_size / 2) if self.others else self.batch_size
-        slots, patches, tables = range(self.rank, self.batch_size, self.processes), [], []
-        for slot in slots:
-            pool = self.others if self.others and slot >= true_slots else self.labelled
-            random = np.random.default_rng([self.seed, step, slot])
-            name = pool.names[int(random.integers(len(pool.names)))]
-            patches.append(self._draw(pool, name, random))
-            tables.append(pool.undecided.get(name, np.zeros((0, self.ignore), bool)))
+        draws = self._ahead.pop(step).result() if step in self._ahead else self._draws(step)
+        self._ahead.clear()
+        if any(pool.streams for pool in (self.labelled, self.others) if pool):
+            self._ahead[step + 1] = _reader().submit(self._draws, step + 1)
+        patches, tables = list(map(self._augment, draws)), [draw.undecided for draw in draws]
         images, labels = map(torch.stack, zip(*patches, strict=True))
         if self.halo:
             labels = labels[(slice(None), *[slice(self.halo, -self.halo)] * 3)]
@@ -76,9 +94,26 @@ class Patches:
             labels = labels * (labels <= self.ignore)
         if self.focus:
             labels = torch.where(labels == self.ignore, 2, (labels == self.focus.label).to(labels.dtype))
-        return Batch(
-            images, labels, sum(slot < true_slots for slot in slots), undrawn, step / self.recipe.steps
-        )
+        return Batch(images, labels, sum(draw.is_true for draw in draws), undrawn, step / self.recipe.steps)
+
+    @cached_property
+    def _ahead(self) -> dict[int, Future[list[Draw]]]:
+        """By step. Cases that are not held are read while the step before runs."""
+        return {}
+
+    def _draws(self, step: int) -> list[Draw]:
+        # A share that is no whole number of patches is met on average.
+        others = self.batch_size * self.recipe.unlabelled_share if self.others else 0
+        if self.recipe.unlabelled_share < 0.5:
+            others = math.floor(others * (step + 1)) - math.floor(others * step)
+        true_slots = self.batch_size - min(int(others), self.batch_size // 2)
+        return [
+            self._draw(
+                self.others if self.others and slot >= true_slots else self.labelled,
+                np.random.default_rng([self.seed, step, slot]),
+            )
+            for slot in range(self.rank, self.batch_size, self.processes)
+        ]
 
     def _undrawn(self, codes: torch.Tensor, tables: list[np.ndarray]) -> torch.Tensor | None:
         """None where every voxel is either decided for all classes or ignored."""
@@ -106,7 +141,8 @@ class Patches:
         ]
         return [transform for wanted, transform in listed if wanted]
 
-    def _draw(self, pool: Pool, name: str, random: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+    def _draw(self, pool: Pool, random: np.random.Generator) -> Draw:
+        name = pool.names[int(random.integers(len(pool.names)))]
         case, recipe = pool.case(name), self.recipe
         middle = self._middle(self._voxel(name, case, random), case.frame.shape, random)
         turned = 2 if is_flat(self.patch) else len(self.patch)
@@ -125,12 +161,17 @@ class Patches:
         )
         edges = [1, *size][-3:]
         corner = (middle - np.array(edges) // 2).tolist()
-        image = pool.crop(case.image, corner, edges, 0).reshape(-1, *size)
-        labels = pool.crop(case.labels, corner, edges, self.ignore).to(torch.uint8).reshape(size)
-        if matrix is not None:
-            image, labels = augment.warp(image, labels, matrix, self.patch, deformation)
+        image, labels = (Crop.read(source, corner, edges) for source in (case.image, case.labels))
+        undecided = pool.undecided.get(name, np.zeros((0, self.ignore), bool))
+        return Draw(image, labels, size, matrix, deformation, undecided, pool is self.labelled, random)
+
+    def _augment(self, draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
+        image = draw.image.on(self.device, 0).reshape(-1, *draw.size)
+        labels = draw.labels.on(self.device, self.ignore).to(torch.uint8).reshape(draw.size)
+        if draw.matrix is not None:
+            image, labels = augment.warp(image, labels, draw.matrix, self.patch, draw.deformation)
         for transform in self._transforms:
-            image, labels = transform(image, labels, random)
+            image, labels = transform(image, labels, draw.random)
         return image, labels
 
     def _voxel(self, name: str, case: StoredCase, random: np.random.Generator) -> np.ndarray:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import joblib
 import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import distributed
@@ -101,6 +102,12 @@ class PlannedTrainer(nnUNetTrainer):
     def run_training(self) -> None:
         # Saving a finished stage again would outdate all that was made from it.
         if self.resumed_from != FINAL:
+            if not self.quiet:
+                # nnUNetv2_train starts a thread for each of the machine's processors. In a container or a
+                # cluster's job most are out of reach, and the threads then spend their time waiting.
+                torch.set_num_threads(
+                    min(torch.get_num_threads(), joblib.cpu_count(only_physical_cores=True))
+                )
             cure = "Free some, or plan again with a smaller patch, batch or width for this stage."
             with self._own_folder(), enough_memory(self.configuration_name, cure):
                 self.run_epochs()
@@ -115,7 +122,10 @@ class PlannedTrainer(nnUNetTrainer):
     @contextmanager
     def _own_folder(self) -> Iterator[None]:
         folder = Path(self.output_folder)
-        for stage in self.stage.needed_networks():
+        needed = list(self.stage.needed_networks())
+        for stage in sorted(needed, key=lambda stage: stage.on_demand):
+            if stage.on_demand:
+                stage.work(0, 1, self.device)
             stage.checkpoint()
         with ExitStack() as stack:
             if self.local_rank == 0:

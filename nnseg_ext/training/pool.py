@@ -12,8 +12,8 @@ from torch.nn import functional
 from nnseg_ext.planning.case_store import StoredCase
 
 HOST_BYTES = 2**30
-# Of a GPU's memory, for each pool. The planner keeps the networks within 8 GB.
-GPU_SHARE, NETWORK_BYTES = 0.35, 10 * 2**30
+# Of a GPU's free memory, for each pool. A stage has three at most.
+GPU_SHARE = 0.25
 
 
 @dataclass
@@ -27,6 +27,8 @@ class Pool:
     """That of each case's `Annotation`."""
     _held: dict[str, StoredCase] = field(default_factory=dict)
     _bytes: int = 0
+    streams: bool = False
+    """Whether it has found that its cases do not fit."""
 
     def case(self, name: str) -> StoredCase:
         if name in self._held:
@@ -35,7 +37,10 @@ class Pool:
         samples = sum(each.nbytes for each in (case.annotated, *case.structures.values()))
         size = 4 * math.prod(case.image.shape) + math.prod(case.labels.shape) + samples
         # Holding a few of a large pool would cost memory and save hardly a read.
-        if max(size * len(self.names), self._bytes + size) <= _room(self.device):
+        self.streams = self.streams or max(size * len(self.names), self._bytes + size) > _room(
+            self.device, self._bytes
+        )
+        if not self.streams:
             image, labels = (
                 torch.from_numpy(each).to(self.device) for each in (case.image[:], case.labels[:])
             )
@@ -43,23 +48,31 @@ class Pool:
             self._bytes += size
         return case
 
-    def crop(self, source: Any, corner: Sequence[int], size: Sequence[int], fill: int) -> torch.Tensor:
-        """A box of a case's image or labels, on the device. It may reach beyond them."""
+
+@dataclass(frozen=True)
+class Crop:
+    """A box of a case's image or labels, which may reach beyond them."""
+
+    inside: torch.Tensor | np.ndarray
+    padding: list[int]
+
+    @classmethod
+    def read(cls, source: Any, corner: Sequence[int], size: Sequence[int]) -> "Crop":
         inside, padding = [], []
         for first, edge, length in zip(corner, size, source.shape[1:], strict=True):
             inside.append(slice(max(first, 0), min(first + edge, length)))
             padding += [max(first + edge - length, 0), max(-first, 0)]
-        part = source[(slice(None), *inside)]
+        return cls(source[(slice(None), *inside)], padding[::-1])
+
+    def on(self, device: torch.device, fill: int) -> torch.Tensor:
+        part, cuda = self.inside, device.type == "cuda"
         if isinstance(part, np.ndarray):
             part = torch.from_numpy(part)
             # From pinned memory, the copy overlaps the step that the GPU is still working on.
-            part = (part.pin_memory() if self.device.type == "cuda" else part).to(
-                self.device, non_blocking=self.device.type == "cuda"
-            )
-        return functional.pad(part, padding[::-1], value=fill)
+            part = (part.pin_memory() if cuda else part).to(device, non_blocking=cuda)
+        return functional.pad(part, self.padding, value=fill)
 
 
-def _room(device: torch.device) -> float:
-    if device.type != "cuda":
-        return HOST_BYTES
-    return GPU_SHARE * (torch.cuda.get_device_properties(device).total_memory - NETWORK_BYTES)
+def _room(device: torch.device, held: int) -> float:
+    """What is free is asked anew for each case, as the network and other processes take their part."""
+    return GPU_SHARE * (torch.cuda.mem_get_info(device)[0] + held) if device.type == "cuda" else HOST_BYTES

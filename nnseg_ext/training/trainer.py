@@ -16,6 +16,7 @@ import torch
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from safetensors.torch import load_file
 from torch import distributed, nn
+from torch._dynamo.exc import TorchDynamoException
 
 from nnseg_ext.data.files import staged, write_json
 from nnseg_ext.errors import InputError, without_traceback
@@ -32,7 +33,7 @@ from nnseg_ext.progress import track
 from nnseg_ext.training import validation
 from nnseg_ext.training.losses import Logits, hide_in_background, segmentation_loss
 from nnseg_ext.training.methods import Batch
-from nnseg_ext.training.optimizers import make_optimizer, set_learning_rates
+from nnseg_ext.training.optimizers import load_optimizer, make_optimizer, set_learning_rates
 from nnseg_ext.training.patches import Patches
 from nnseg_ext.training.planned import PlannedTrainer
 from nnseg_ext.training.pool import Pool
@@ -100,6 +101,10 @@ class StageTrainer(PlannedTrainer):
     def initialize(self) -> None:
         torch.manual_seed(self.pipeline.seed)
         self.epoch = Epoch()
+        if self._compiles:
+            # Each stage's network counts against one limit of compilations, past which none is compiled.
+            torch.compiler.reset()
+            torch.compiler.set_stance("default")
         self.bare_network = self.new_network()
         self.network = self.distributed(self.bare_network)
         self.method = resolve_name(self.stage.method.loss).of(self)
@@ -136,7 +141,7 @@ class StageTrainer(PlannedTrainer):
         self.bare_network.load_state_dict(checkpoint["network_weights"])
         if companion := self.method.companion():
             _bare(companion).load_state_dict(checkpoint["companion_weights"])
-        self.optimizer.load_state_dict(checkpoint["optimizer_state"])
+        load_optimizer(self.optimizer, checkpoint["optimizer_state"])
         if checkpoint["grad_scaler_state"]:
             self.grad_scaler.load_state_dict(checkpoint["grad_scaler_state"])
         self.logger.load_checkpoint(checkpoint["logging"])
@@ -149,10 +154,8 @@ class StageTrainer(PlannedTrainer):
         if not self.was_initialized:
             self.initialize()
             for network in self.networks:
-                if self.recipe.start:
-                    _bare(network).load_state_dict(
-                        load_file(start_file(self.context.preprocessed, self.recipe.start))
-                    )
+                if start := self.stage.start:
+                    _bare(network).load_state_dict(load_file(start_file(self.context.preprocessed, start)))
                 else:
                     self.stage.start_weights(_bare(network))
         self._describe_run()
@@ -170,7 +173,7 @@ class StageTrainer(PlannedTrainer):
                     self._end_epoch(held_out)
                 stopping = self._agree_to_stop(signals, step)
                 if stopping or time.monotonic() - saved > CHECKPOINT_SECONDS:
-                    self._mean_loss()
+                    self._check_finite()
                     self._save_progress(LATEST, plot=not stopping)
                     saved = time.monotonic()
                 if stopping:
@@ -202,6 +205,10 @@ class StageTrainer(PlannedTrainer):
 
     # The loop.
 
+    @cached_property
+    def _compiles(self) -> bool:
+        return self._do_i_compile() and self.recipe.expected_seconds > COMPILE_SECONDS
+
     def new_network(self) -> Any:
         channels, settings = (
             len(self.pipeline.hounsfield),
@@ -215,7 +222,7 @@ class StageTrainer(PlannedTrainer):
         cuda = self.device.type == "cuda"
         if self.is_ddp and cuda:
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
-        if self._do_i_compile() and self.recipe.expected_seconds > COMPILE_SECONDS:
+        if self._compiles:
             network.compile()
         if not self.is_ddp:
             return network
@@ -225,9 +232,15 @@ class StageTrainer(PlannedTrainer):
         # Like the patches, dropout and noise follow the step, so a resumed run draws the same.
         self._generator().manual_seed(self.pipeline.seed + 1 + step * self.processes + self.local_rank)
         set_learning_rates(self.optimizer, self.recipe, step)
-        self.optimizer.zero_grad()
-        loss = self.method.loss(self._forward, patches.batch(step))
-        self.grad_scaler.scale(loss).backward()
+        batch = patches.batch(step)
+        try:
+            loss = self._backward(batch)
+        except TorchDynamoException as error:
+            log.warning(
+                f"Compiling failed ({str(error).strip().splitlines()[0]}), so training goes on without it."
+            )
+            torch.compiler.set_stance("force_eager")
+            loss = self._backward(batch)
         self.grad_scaler.unscale_(self.optimizer)
         for network in self.networks:
             if learning := [weight for weight in network.parameters() if weight.grad is not None]:
@@ -236,6 +249,12 @@ class StageTrainer(PlannedTrainer):
         self.grad_scaler.update()
         self.method.after_step()
         return loss.detach()
+
+    def _backward(self, batch: Batch) -> torch.Tensor:
+        self.optimizer.zero_grad()
+        loss = self.method.loss(self._forward, batch)
+        self.grad_scaler.scale(loss).backward()
+        return loss
 
     def _generator(self) -> torch.Generator:
         cuda = self.device.type == "cuda"
@@ -257,19 +276,20 @@ class StageTrainer(PlannedTrainer):
             signals.append(int(vote))
         return bool(vote)
 
-    def _mean_loss(self) -> float:
-        """Of the epoch so far. Weights that gave one which is not finite are never saved."""
-        loss = torch.stack(self.epoch.losses).mean().item() if self.epoch.losses else 0.0
-        if not math.isfinite(loss):
+    def _check_finite(self, loss: float = 0) -> None:
+        """Weights that have diverged are never saved."""
+        sums = [weight.sum() for weight in self.networks.state_dict().values()]
+        if not math.isfinite(loss + torch.stack(sums).sum().item()):
             raise InputError(
-                f"{self.configuration_name}: the loss is {loss} in epoch {self.current_epoch + 1}, so the "
-                "weights have diverged. Plan again with a lower learning_rate or with optimizer=adamw for "
-                "this stage."
+                f"{self.configuration_name}: the weights have diverged in epoch {self.current_epoch + 1}. "
+                "Plan again with a lower learning_rate or with optimizer=adamw for this stage."
             )
-        return loss
 
     def _end_epoch(self, held_out: Patches | None) -> None:
-        epoch, loss = self.current_epoch, self._mean_loss()
+        # A batch that overflows float16 is skipped by the gradient scaler, and does no harm.
+        losses = torch.stack(self.epoch.losses)
+        epoch, loss = self.current_epoch, losses[losses.isfinite()].mean().item()
+        self._check_finite(loss)
         self.logger.log("epoch_start_timestamps", self.epoch.started, epoch)
         self.logger.log("train_losses", loss, epoch)
         self.logger.log("lrs", self.optimizer.param_groups[0]["lr"], epoch)

@@ -60,7 +60,7 @@ def test_its_commands_run(tmp_path, monkeypatch, capsys):
     for name, value in Workspace.under(tmp_path).variables().items():
         monkeypatch.setenv(name, value)
     for module in (plan, study):
-        monkeypatch.setattr(module, "LocalHardware", lambda device: ModelledHardware())
+        monkeypatch.setattr(module, "local_hardware", lambda *_: ModelledHardware())
     monkeypatch.setattr(run, "load_settings", partial(load_settings, overrides=TINY))
 
     ran = set()

@@ -112,7 +112,7 @@ def test_run_loses_no_correction_in_its_work_folder_and_never_asks_to_delete_it(
     run(cohort.sources, model, settings, device="cpu")
     correct(label := work / "nnUNet_raw/Dataset001_Run/labelsTr/phantom00.nii.gz")
     edited = label.read_bytes()
-    (cohort.sources.images / "phantom01.nii.gz").touch()
+    correct(cohort.sources.labels / "phantom01.nii.gz")
     run(cohort.sources, model, settings, device="cpu")
     assert (work / "nnUNet_raw.outdated1/Dataset001_Run/labelsTr/phantom00.nii.gz").read_bytes() == edited
 
@@ -149,7 +149,7 @@ def test_another_weights_file_of_the_same_name_counts(copy, tmp_path):
 
 def test_planning_again_gives_the_same_plans_and_keeps_edited_ones(copy, monkeypatch):
     speeds = iter(np.arange(1e5, 1e6, 1e4))
-    monkeypatch.setattr(planning, "LocalHardware", lambda _: ModelledHardware(next(speeds)))
+    monkeypatch.setattr(planning, "local_hardware", lambda *_: ModelledHardware(next(speeds)))
     settings = load_settings(overrides=[each for each in TINY if "epoch" not in each])
     first = planning.plan(501, settings, 600, workspace=copy.workspace)
     (file := copy.preprocessed / "nnsegPlans.json").write_text(

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif("SLURM_SANDBOX" not in os.environ, reason="tests
 
 
 def train(fold, out, *options, check=True):
+    options += ("cpus-per-task=1", "mem=0")
     arguments = ("train", 501, "--out", out, "--device", "cpu", *(f"--slurm={each}" for each in options))
     return execute("nnseg", *arguments, workspace=fold.workspace, check=check)
 
