@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nnseg_ext.inference.export import export
     from nnseg_ext.inference.loaded import LoadedModel, load
     from nnseg_ext.inference.predict import predict
+    from nnseg_ext.labelling.suggest import suggest
     from nnseg_ext.pipeline.run import run
     from nnseg_ext.pipeline.train import train
     from nnseg_ext.planning.plan import plan
@@ -32,6 +33,7 @@ __all__ = [
     "plan",
     "predict",
     "run",
+    "suggest",
     "train",
 ]
 
@@ -47,6 +49,7 @@ _MODULES = {
     "plan": "planning.plan",
     "predict": "inference.predict",
     "run": "pipeline.run",
+    "suggest": "labelling.suggest",
     "train": "pipeline.train",
 }
 

@@ -19,7 +19,7 @@ LAYERS = [
         "atlas",
         "inference",
     ),
-    *("training", "stages", "pipeline", "study", "cli"),
+    *("labelling", "training", "stages", "pipeline", "study", "cli"),
 ]
 
 

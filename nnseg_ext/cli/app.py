@@ -22,6 +22,7 @@ from nnseg_ext.cli.options import (
     Channels,
     Dataset,
     Device,
+    Format,
     Images,
     ModelIn,
     ModelOut,
@@ -83,6 +84,51 @@ def demo(
     from nnseg_ext.pipeline import demo
 
     demo.demo(out, device=device)
+
+
+@app.command()
+def suggest(
+    images: Images,
+    out: Annotated[Path, Option(file_okay=False, help="The new round's folder.")],
+    names: NamesFile = None,
+    count: Annotated[int, Option(help="How many slices to ask for.")] = 40,
+    model: Annotated[
+        Path | None, Option(exists=True, help="Chooses the slices, and proposes their labels.")
+    ] = None,
+    labels: Annotated[list[Path] | None, LABELS] = None,
+    plane: Annotated[
+        Literal["axial", "coronal", "sagittal"] | None,
+        Option(case_sensitive=False, help="Default: axial, or the plane of a scan's thick slices."),
+    ] = None,
+    within: Annotated[
+        str, Option("--range", help="The part of each scan to choose from, in % from the feet, back or left.")
+    ] = "0-100",
+    file_format: Annotated[Format, Option("--format", help="Of the proposals.")] = "seg.nrrd",
+    sparse: Sparse = None,
+    slices: Slices = None,
+    cases: Cases = None,
+    orientation: Orientation = None,
+    trained_orientation: TrainedOrientation = None,
+    device: Device = None,
+) -> None:
+    """Say which slices to draw next. With a model, propose their labels to be corrected."""
+    percent = r"\s*(\d+(?:\.\d+)?)\s*%?\s*"
+    if not (ends := re.fullmatch(rf"{percent}(?:[-\u2013:,]|to){percent}", within)):
+        raise typer.BadParameter("write it in percent, like 20-80.", param_hint="--range")
+    low, high = map(float, ends.groups())
+    if high <= 1:
+        raise typer.BadParameter("write it in percent, like 20-80, and not as shares.", param_hint="--range")
+    from nnseg_ext.data.sources import Sources
+    from nnseg_ext.labelling import suggest
+
+    if model:
+        from nnseg_ext.networks.speed import reuse_freed_memory
+
+        reuse_freed_memory()
+    sources = Sources(images, labels or (), names, None, sparse, slices, cases=cases, orientation=orientation)
+    suggest.suggest(
+        sources, out, count, model, plane, (low / 100, high / 100), file_format, device, trained_orientation
+    )
 
 
 @app.command()
@@ -284,12 +330,12 @@ def predict(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace earlier results, unless edited since.")
     ] = False,
-    file_format: Annotated[
-        Literal["nifti", "nrrd", "seg.nrrd", "dicom-seg", "rtstruct"],
-        Option("--format", help="Of the results."),
-    ] = "nifti",
+    file_format: Annotated[Format, Option("--format", help="Of the results.")] = "nifti",
     probabilities: Annotated[
         bool, Option("--probabilities", help="Also write each structure's, as NIfTI.")
+    ] = False,
+    review: Annotated[
+        bool, Option("--review", help="Also write review.html, with pictures of the most doubtful results.")
     ] = False,
     orientation: Orientation = None,
     trained_orientation: TrainedOrientation = None,
@@ -313,6 +359,7 @@ def predict(
         probabilities,
         orientation=orientation,
         trained_orientation=trained_orientation,
+        review=review,
     )
 
 

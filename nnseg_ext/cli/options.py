@@ -1,7 +1,7 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -10,7 +10,7 @@ Images = Annotated[
 ]
 LABELS = Option(
     exists=True,
-    help="Folder of label maps, mask folders, .seg.nrrd, DICOM-SEG or RTSTRUCT; repeatable, and later wins.",
+    help="A round from `suggest`, or a folder of labels in any format; repeatable, and later wins.",
 )
 NamesFile = Annotated[
     Path | None,
@@ -30,7 +30,7 @@ Renumber = Annotated[bool, Option("--renumber", help="Replace case names by numb
 Unlabeled = Annotated[Path | None, Option(exists=True, help="Folder of scans without labels.")]
 Sparse = Annotated[
     bool | None,
-    Option("--sparse/--dense", help="An axial slice with nothing drawn was not annotated / is background."),
+    Option("--sparse/--dense", help="A slice with nothing drawn was not annotated / is background."),
 ]
 Slices = Annotated[
     Path | None, Option(exists=True, dir_okay=False, help='JSON of annotated slices: {"case1": [10, 30]}.')
@@ -52,6 +52,7 @@ PseudoLabels = Annotated[
     Path | None,
     Option(exists=True, help="Folder of another tool's results, in place of or beside the teacher's."),
 ]
+Format = Literal["nifti", "nrrd", "seg.nrrd", "dicom-seg", "rtstruct"]
 Dataset = Annotated[str, Argument(help="The data set's id or folder name.")]
 Preset = Annotated[str | None, Option(help="paper-intestine, paper-japa, demo, or a TOML file.")]
 Budget = Annotated[

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 CODES = 256
+# A slice that is decided on this share of its voxels shows outlines, and false structures. Strokes do not.
+WHOLE_SHARE, SAMPLES = 0.6, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,19 @@ class Annotation:
     def decided(self, label: int) -> np.ndarray:
         """(z, y, x): true where a person said whether the voxel belongs to this class."""
         return ~self.undecided[:, label][self.codes]
+
+    def whole_slices(self) -> list[np.ndarray]:
+        """For z, y and x, (slice, class): true where the slice was annotated for that class.
+
+        A class that is decided nearly everywhere has its axial slices alone, so no voxel counts twice.
+        """
+        random, shares = np.random.default_rng(0), []
+        for axis in range(3):
+            planes = np.moveaxis(self.codes, axis, 0)
+            rows, columns = random.integers(planes.shape[1:], size=(SAMPLES, 2)).T
+            shares.append(1 - self.undecided[planes[:, rows, columns]].mean(axis=1))
+        sparse = shares[0].mean(axis=0) < 0.9 * WHOLE_SHARE
+        return [(own >= WHOLE_SHARE) & (sparse | (axis == 0)) for axis, own in enumerate(shares)]
 
     def completed(self, guess: np.ndarray) -> np.ndarray:
         """A label map with the person's word where there is one, and the classes of `guess` elsewhere."""

@@ -15,21 +15,20 @@ from isal import igzip, isal_zlib
 
 from nnseg_ext.data import dataset
 from nnseg_ext.data.artifacts import RECORDS, Key, checksum, remembered
+from nnseg_ext.data.case_labels import read_annotation, read_label_maps
 from nnseg_ext.data.case_table import CASES_TABLE
 from nnseg_ext.data.files import staged, write_json
 from nnseg_ext.data.formats.nifti import without_conflict
-from nnseg_ext.data.labels import Labels, read_label_map, read_labels
-from nnseg_ext.data.layers import laid_over
+from nnseg_ext.data.labels import read_labels
 from nnseg_ext.data.locks import locked
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import SourceCase, Sources, gather
-from nnseg_ext.data.sparse import annotated_slices, drawn_slices, keep_every_nth_slice, mark_unannotated
-from nnseg_ext.data.summary import Converted, print_summary
+from nnseg_ext.data.sparse import annotated_slices
+from nnseg_ext.data.summary import Converted, described, print_summary
 from nnseg_ext.data.tables import write_table
-from nnseg_ext.data.volumes import Volume, files_of, in_hounsfield_units, read_scan, write_volume
+from nnseg_ext.data.volumes import files_of, in_hounsfield_units, read_scan, write_volume
 from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError, Problems
-from nnseg_ext.geometry.grid import Grid
 from nnseg_ext.geometry.straightening import Straightening
 from nnseg_ext.progress import map_cases
 
@@ -89,13 +88,13 @@ def convert(
         )
         problems.report_skipped()
         if written:
-            print_summary(written, names)
             channels = _channel_names(written, sources.channels, problems)
         if not problems.messages and not voxels[1:-1].any():
             problems.add(f"{sources.label_folders[0]}: none of the named structures is drawn in any file.")
         if problems.messages:
             shutil.rmtree(draft)
         problems.raise_any()
+        print_summary(written, names)
         _remove_other_files(draft, written)
         _write_description(draft, written, names, channels, has_ignored=bool(voxels[-1]))
         _keep_equal_files(folder, draft)
@@ -112,22 +111,15 @@ def convert(
 
 def _write_case(case: SourceCase, names: Names, sources: Sources, folder: Path) -> Converted:
     with ThreadPoolExecutor(1) as helper:
-        reading = helper.submit(
-            lambda: [read_label_map(each, names, sources.orientation) for each in case.label_sources]
-        )
+        reading = helper.submit(read_label_maps, case, names, sources)
         scan = read_scan(case.images, sources.orientation)
     # nnU-Net's readers take three axes only, evenly spaced and at right angles.
     way = Straightening.of(scan.grid)
     grid, notices = without_conflict(way.grid), way.notices
-    counts, not_annotated = None, []
+    counts, not_annotated, drawing = None, [], "none"
     if case.label_sources:
-        layers = _layers(case, reading.result(), scan.grid, names, sources)
-        annotation, remarks = laid_over(layers, names)
+        annotation, remarks = read_annotation(case, scan.grid, names, sources, reading.result())
         notices += remarks
-        if sources.keep_every:
-            keep_every_nth_slice(
-                Volume(annotation.codes, layers[-1].volume.grid), sources.keep_every, names.ignore
-            )
         if len(annotation.not_annotated) == len(names.structures):
             notices.append("none of the structures is annotated, so it counts as unlabelled")
         else:
@@ -138,13 +130,15 @@ def _write_case(case: SourceCase, names: Names, sources: Sources, folder: Path) 
                 )
             annotation = replace(annotation, codes=way.labels(annotation.codes, names.ignore))
             dataset.write_annotation(folder, case.name, ENDING, annotation, grid)
-            counts = names.count(annotation.classes)
+            counts, drawing = names.count(annotation.classes), described(annotation, names)
             not_annotated = [
                 name for name, label in names.classes.items() if label in annotation.not_annotated
             ]
 
     if case.pseudo_labels:
-        given = read_labels(case.pseudo_labels, names, scan.grid, orientation=sources.orientation)
+        given = read_labels(
+            case.pseudo_labels, names.as_in_results, scan.grid, orientation=sources.orientation
+        )
         notices += [f"pseudo-labels: {notice}" for notice in given.notices]
         stem = folder / dataset.PSEUDO_LABELS / case.name
         write_volume(Path(f"{stem}{ENDING}"), way.labels(given.volume.voxels), grid)
@@ -158,12 +152,13 @@ def _write_case(case: SourceCase, names: Names, sources: Sources, folder: Path) 
         write_volume(images / f"{case.name}_{index:04d}{ENDING}", way.scan(compact), grid)
     # Its record is kept, and paths can hold patients' names.
     return Converted(
-        replace(case, images=[], labels=(), correction=None, pseudo_labels=None),
+        replace(case, images=[], labels=(), rounds={}, correction=None, pseudo_labels=None),
         grid,
         tuple(in_hounsfield_units(scan)),
         notices,
         counts,
         not_annotated,
+        drawing,
     )
 
 
@@ -190,36 +185,10 @@ def _keep_equal_files(earlier: Path, draft: Path) -> None:
     """Another processor compresses the same voxels to other bytes, which would outdate every stage."""
     for new in draft.glob(f"*/*{ENDING}"):
         if (old := earlier / new.relative_to(draft)).is_file() and checksum(old) != checksum(new):
-            with suppress(OSError, EOFError, isal_zlib.IsalError):
+            with suppress(OSError, EOFError, isal_zlib.error):  # type: ignore[arg-type]
                 if igzip.decompress(old.read_bytes()) == igzip.decompress(new.read_bytes()):
                     with staged(new) as copy:
                         shutil.copyfile(old, copy)
-
-
-def _layers(
-    case: SourceCase, label_maps: list[Labels | None], grid: Grid, names: Names, sources: Sources
-) -> list[Labels]:
-    """What each of a case's label files says."""
-    layers, several = list[Labels](), len(case.labels) > 1
-    for source, label_map in zip(case.label_sources, label_maps, strict=True):
-        labels = read_labels(source, names, grid, True, sources.orientation, label_map)
-        if case.correction and not layers:
-            labels = replace(
-                labels,
-                not_annotated=[name for name in names.structures if name not in case.correction.structures],
-            )
-            layers.append(labels.with_note(replace(case.note, not_annotated=[]), names, source))
-            continue
-        labels = labels.with_note(case.note, names, source)
-        if several and case.slices is not None and layers:
-            # The list is for all files, so a later one's empty slices must not wipe an earlier one's.
-            drawn = drawn_slices(labels.volume.voxels, names.ignore)
-            mark_unannotated(labels, names, source, sources.sparse, case.slices)
-            labels.volume.voxels[~drawn & (case.slices != "all")] = names.ignore
-        else:
-            mark_unannotated(labels, names, source, sources.sparse, case.slices)
-        layers.append(labels)
-    return layers
 
 
 def _channel_names(written: list[Converted], given: Sequence[str] | None, problems: Problems) -> list[str]:
@@ -247,7 +216,7 @@ def _write_description(
         "numTraining": sum(case.counts is not None for case in written),
         "file_ending": ENDING,
         "overwrite_image_reader_writer": "NibabelIOWithReorient",
-        "nnseg": {"format_version": dataset.FORMAT_VERSION, "values": names.to_json()},
+        "nnseg": {"format_version": dataset.FORMAT_VERSION, "values": names.as_in_results.to_json()},
     }
     write_json(folder / "dataset.json", description)
     rows = [

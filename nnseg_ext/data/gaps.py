@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnseg_ext.data.labels import Labels
-from nnseg_ext.geometry.grid import bounding_box, grown, relative
+from nnseg_ext.geometry.grid import PLANES, bounding_box, grown, relative
 
-PLANES = ("axial", "coronal", "sagittal")
 # Anatomy tapers. It does not end within a quarter of its own width, at most of its largest area.
 WIDTH_PER_DISTANCE, MOST = 4, 0.6
 # Tips and specks have less than this share of the area beside them, or fewer samples.

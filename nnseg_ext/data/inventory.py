@@ -9,6 +9,7 @@ from nnseg_ext.data.formats.dicom_survey import Slice, is_plainly_series, survey
 from nnseg_ext.data.legend import COLOUR_TABLE, NAMES, NNUNET_NAMES
 from nnseg_ext.data.outputs import RECEIPTS, Receipt, is_set_aside
 from nnseg_ext.data.results import PROBABILITIES
+from nnseg_ext.data.rounds import Round
 from nnseg_ext.data.volumes import ENDINGS, data_file, ending, stem
 from nnseg_ext.data.workspace import is_work_folder
 from nnseg_ext.errors import InputError, Problems
@@ -75,6 +76,8 @@ class Inventory:
                 self.problems.skip(entry, "other work of nnseg")
             elif entry.is_file():
                 files.append(entry)
+            elif (own := Round.at(entry)) and own.folder == entry:
+                self.problems.skip(entry, "a round, which needs a --labels of its own")
             elif not entry.is_dir():
                 self.problems.add(
                     f"{entry}: a link that leads nowhere, or no regular file. Mend or remove it."

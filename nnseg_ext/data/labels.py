@@ -151,7 +151,7 @@ def read_labels(
     `label_map` is what `read_label_map` gave, if it was asked before.
     """
     if labels := label_map or read_label_map(source, names, orientation):
-        return labels if scan is None else _place_map(labels, scan, allow_crop, source)
+        return labels if scan is None else _place_map(labels, scan, allow_crop, source, names)
     named = _named_format(source)
     assert named is not None
     if scan is None:
@@ -166,13 +166,16 @@ def read_labels(
             f"{next(iter(names.structures))}. Name a label map like its scan, or add the masks' names to the "
             "names file."
         )
-    segments = list(
-        named.read(source, scan, lambda name: meanings.get(name, "background") != "background", orientation)
-    )
     numbers, pieces = names.classes | {"ignore": names.ignore}, defaultdict[int, list[Piece]](list)
+    numbers |= {"background": (strokes := names.ignore + 1)} if names.scribbled else {}
+    segments = list(named.read(source, scan, lambda name: meanings.get(name) in numbers, orientation))
     for segment in segments:
         pieces[numbers[meanings[segment.name]]] += segment.pieces
     classes, overlapped = _compose(pieces, scan.shape)
+    if names.scribbled:
+        classes[classes == 0] = names.ignore
+        classes[classes == strokes] = 0
+        overlapped.pop(strokes, None)
 
     notices = _left_out(name for name, *_ in spellings if name not in meanings)
     if named is rtstruct and (markers := rtstruct.markers(label_files(source)[0])):
@@ -194,13 +197,22 @@ def read_labels(
     )
 
 
+def unnamed_drawing(source: LabelSource, names: Names, scan: Grid, orientation: str | None) -> list[str]:
+    """The segments that are drawn, and that `names` does not know."""
+    if (named := _named_format(source)) is None:
+        return []
+    meanings = names.match(named.names(source), source)
+    segments = named.read(source, scan, lambda name: name not in meanings, orientation)
+    return [segment.name for segment in segments if segment.pieces]
+
+
 def _left_out(unlisted: Iterable[str]) -> list[str]:
     listed = ", ".join(sorted({name.strip() for name in unlisted}))
     return [f"left out, as the names file lacks them: {listed}"] if listed else []
 
 
-def _place_map(labels: Labels, scan: Grid, allow_crop: bool, source: LabelSource) -> Labels:
-    def placed(voxels: np.ndarray) -> Volume:
+def _place_map(labels: Labels, scan: Grid, allow_crop: bool, source: LabelSource, names: Names) -> Labels:
+    def placed(voxels: np.ndarray, outside: int = 0) -> Volume:
         own = laid_on(Volume(voxels, labels.volume.grid), scan)
         if own.grid.mismatch(scan) is None:
             # Slice lists count as the label map stores them, but only the scan knows where uneven slices lie.
@@ -208,7 +220,7 @@ def _place_map(labels: Labels, scan: Grid, allow_crop: bool, source: LabelSource
         corner = scan.corner_of(own.grid) if allow_crop else None
         if corner is None or min(corner) < 0 or np.any(np.add(corner, own.grid.shape) > scan.shape):
             raise misplaced(source, own.grid, scan)
-        result = np.zeros(scan.shape, voxels.dtype)
+        result = np.full(scan.shape, outside, voxels.dtype)
         result[tuple(slice(at, at + length) for at, length in zip(corner, own.grid.shape, strict=True))] = (
             own.voxels
         )
@@ -220,7 +232,9 @@ def _place_map(labels: Labels, scan: Grid, allow_crop: bool, source: LabelSource
         whole_mask[box] = mask
         segment.add(placed(whole_mask).voxels, (0, 0, 0), scan.shape)
         overlapped[label] = segment.pieces[0]
-    return replace(labels, volume=placed(labels.volume.voxels), overlapped=overlapped)
+    return replace(
+        labels, volume=placed(labels.volume.voxels, names.ignore * names.scribbled), overlapped=overlapped
+    )
 
 
 def _compose(

@@ -7,6 +7,7 @@ from pathlib import Path
 from nnseg_ext.data.colours import class_rgb
 from nnseg_ext.data.files import read_json
 from nnseg_ext.data.names import Names
+from nnseg_ext.data.rounds import Round
 from nnseg_ext.errors import InputError
 
 NAMES, COLOUR_TABLE = "result_names.json", "result_colours.ctbl"
@@ -25,7 +26,10 @@ def legend_texts(names: Names) -> dict[str, str]:
 
 
 def legend_file(label_map: Path) -> Path | None:
+    drawn_for = Round.at(label_map.parent)
     ours, nnunets = label_map.with_name(NAMES), label_map.with_name(NNUNET_NAMES)
+    if drawn_for and not ours.is_file():
+        ours = drawn_for.folder / NAMES
     if ours.is_file():
         return ours
     # Other tools list their cases in a file of this name.
@@ -59,7 +63,7 @@ def in_own_values(names: Names, label_map: Path) -> tuple[Names, list[str]]:
                 )
             values[name] = tuple(value for value in own if value in values[name] or value not in taken)
         values["background"] += tuple(set(names.background) - taken)
-        values["ignore"] += tuple(set(names.unannotated) - taken)
+        values["ignore"] += tuple(set(names.unannotated) - taken - {0})
     background, ignored = values.pop("background"), values.pop("ignore")
     drawn = {value for own in values.values() for value in own}
     translated = replace(

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import count
 from pathlib import Path
@@ -58,7 +58,7 @@ class Names:
             raise InputError(f'{source}: expected names and values, such as {{"liver": 1, "spleen": 2}}.')
         entries: dict[str, tuple[int, ...]] = {}
         spellings: dict[str, str] = {}
-        owners = {0: "background"}
+        owners: dict[int, str] = {}
         for given, value in content.items():
             name = slug(given) if slug(given) in _SPECIAL else given.strip()
             if any(unicodedata.category(character) == "Cc" for character in name):
@@ -72,14 +72,19 @@ class Names:
                         f"{source}: '{alias}' stands for both '{spellings[plain(alias)]}' and '{name}'."
                     )
             for number in entries[name]:
-                owner = owners.setdefault(number, name)
+                owner = owners.setdefault(number, name if number or name == "ignore" else "background")
                 if owner != name and (not overlap or {owner, name} & set(_SPECIAL)):
                     raise InputError(
                         f"{source}: '{owners[number]}' and '{name}' both have the value {number}. "
                         "Give each value to one name; overlapping regions cannot be trained."
                     )
-        background = tuple(sorted({0, *entries.pop("background", ())}))
-        unannotated = entries.pop("ignore", ())
+        unannotated, strokes = entries.pop("ignore", ()), entries.pop("background", None)
+        if 0 in unannotated and strokes is None:
+            raise InputError(
+                f'{source}: 0 means "not drawn", so the background needs strokes of its own. Name their '
+                'value, as in "background": 4.'
+            )
+        background = tuple(sorted({0, *(strokes or ())} - set(unannotated)))
         if not 1 <= len(entries) <= MAX_STRUCTURES:
             raise InputError(f"{source}: it names {len(entries)} structures; give 1 to {MAX_STRUCTURES}.")
         free = (number for number in count(1) if number not in owners)
@@ -133,6 +138,20 @@ class Names:
     @property
     def ignore(self) -> int:
         return len(self.structures) + 1
+
+    @property
+    def scribbled(self) -> bool:
+        """Whether 0 means "not drawn", so that only strokes say what is background."""
+        return 0 in self.unannotated
+
+    @property
+    def as_in_results(self) -> "Names":
+        """For label maps that a model has filled in, where 0 is always background."""
+        return replace(
+            self,
+            background=tuple(sorted({0, *self.background})),
+            unannotated=tuple(filter(None, self.unannotated)),
+        )
 
     @property
     def slugs(self) -> dict[str, str]:
@@ -210,8 +229,10 @@ class Names:
 
 
 def _look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """0 stays 0. Slice by slice and without the background, as NumPy widens every index to eight bytes."""
+    """Slice by slice and without the zeros, as NumPy widens every index to eight bytes."""
     result = np.zeros(indices.shape, table.dtype)
+    if table[0]:
+        result.fill(table[0])
     for plane, target in zip(indices, result, strict=True):
         if (rows := np.flatnonzero(plane.max(axis=1))).size:
             flat = plane[rows[0] : rows[-1] + 1].ravel()

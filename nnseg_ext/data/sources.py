@@ -10,15 +10,16 @@ from pathlib import Path
 
 from nnseg_ext.data.case_table import CaseNote, read_case_table
 from nnseg_ext.data.discovery import Scan, find_labelled, find_scans, require_labels, skip_series
-from nnseg_ext.data.files import digest
+from nnseg_ext.data.files import digest, visible_entries
 from nnseg_ext.data.formats.dicom_series import series_layout
 from nnseg_ext.data.inventory import Inventory, skip_beside_slices
 from nnseg_ext.data.labels import LabelSource, is_dicom_label, label_files, names_in, structure_names
 from nnseg_ext.data.layers import Correction
-from nnseg_ext.data.legend import legend_file
+from nnseg_ext.data.legend import NAMES, legend_file
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.pairing import pair
-from nnseg_ext.data.sparse import SliceList, read_slice_lists
+from nnseg_ext.data.rounds import CHECKED, DONE, PROPOSALS, TASKS, Assignment, Round
+from nnseg_ext.data.slice_lists import SliceList, read_slice_lists
 from nnseg_ext.data.volumes import data_file, is_dicom
 from nnseg_ext.errors import InputError, Problems
 from nnseg_ext.geometry.grid import axis_directions
@@ -31,13 +32,13 @@ class Sources:
     """The user's files, and what the user says about them."""
 
     images: Path
-    labels: Path | Sequence[Path]
-    """Where several cover a voxel, the later one wins."""
+    labels: Path | Sequence[Path] = ()
+    """Folders of labels, or rounds from `suggest`. Where several cover a voxel, the later one wins."""
     names: Path | Names | None = None
     """By default every structure that the label files name."""
     unlabeled: Path | None = None
     sparse: bool | None = None
-    """Whether an axial slice with nothing drawn on it was not annotated. None: ask if in doubt."""
+    """Whether a slice with nothing drawn on it was not annotated. None: ask if in doubt."""
     slices: Path | None = None
     """A JSON file with the annotated slices of some cases. It overrides `sparse` for those."""
     channels: Sequence[str] | None = None
@@ -89,6 +90,8 @@ class SourceCase:
     """Hashes of its scan's whole path, and of that path below the folder of scans."""
     correction: Correction | None = None
     pseudo_labels: LabelSource | None = None
+    rounds: Mapping[LabelSource, Assignment] = field(default_factory=dict)
+    """What was asked for those of its labels that belong to a round."""
 
     @property
     def label_sources(self) -> list[LabelSource]:
@@ -96,13 +99,14 @@ class SourceCase:
 
     def files(self) -> list[Path]:
         labels = [label_files(source) for source in (*self.label_sources, self.pseudo_labels) if source]
+        labels += [tuple(asked.round.files) for asked in self.rounds.values()]
         return [*self.images, *(file for own in labels for file in (*own, legend_file(own[0])) if file)]
 
 
 def gather(sources: Sources, problems: Problems) -> tuple[Names, list[SourceCase]]:
     if sources.orientation:
         axis_directions(sources.orientation)
-    scans, labels = _find(sources, problems)
+    scans, labels, rounds = _find(sources, problems)
     names = _names(sources, [source for own in labels.values() for source in own], problems)
     listed = read_slice_lists(sources.slices) if sources.slices else {}
     if unknown := sorted(listed.keys() - labels.keys()):
@@ -142,6 +146,7 @@ def gather(sources: Sources, problems: Problems) -> tuple[Names, list[SourceCase
                 notes.get(name, CaseNote()),
                 keys,
                 pseudo_labels=imported.get(name),
+                rounds={source: rounds[source] for source in own if source in rounds},
             )
         )
     # One folder's search skips what another's finds.
@@ -164,9 +169,25 @@ def with_corrections(
     return [replace(case, correction=corrections.get(case.name)) for case in cases]
 
 
-def _find(sources: Sources, problems: Problems) -> tuple[dict[str, Scan], dict[str, tuple[LabelSource, ...]]]:
-    """The scans, and the labels of each that has some."""
-    found = [find_labelled(sources.images, folder, problems) for folder in sources.label_folders]
+def _find(
+    sources: Sources, problems: Problems
+) -> tuple[dict[str, Scan], dict[str, tuple[LabelSource, ...]], dict[LabelSource, Assignment]]:
+    """The scans, the labels of each that has some, and what was asked for those from a round."""
+    if not sources.label_folders:
+        raise InputError(f"{sources.images}: no labels are given. `nnseg suggest` says what to draw first.")
+    found, rounds = [], dict[LabelSource, Assignment]()
+    for folder in sources.label_folders:
+        if own := Round.at(folder):
+            scans, assignments = _find_in_round(sources.images, own, problems)
+            found.append((scans, {asked.case: source for source, asked in assignments.items()}))
+            rounds |= assignments
+        elif folder.resolve().name == PROPOSALS and Round.at(folder.resolve().parent):
+            raise InputError(
+                f"{folder}: proposals are no labels until a person has saved them into {DONE}. Give the "
+                "round's own folder."
+            )
+        else:
+            found.append(find_labelled(sources.images, folder, problems))
     scans = {name: scan for name, scan in found[0][0].items() if not sources.include or sources.include(name)}
     if any(own.keys() != found[0][0].keys() for own, _ in found):
         raise InputError(
@@ -174,9 +195,34 @@ def _find(sources: Sources, problems: Problems) -> tuple[dict[str, Scan], dict[s
         )
     labels = {name: tuple(own[name] for _, own in found if name in own) for name in scans}
     if not any(labels.values()):
+        problems.report_skipped()
         problems.raise_any()
         raise InputError(f"{sources.label_folders[0]}: no scan has labels.")
-    return scans, {name: own for name, own in labels.items() if own}
+    return scans, {name: own for name, own in labels.items() if own}, rounds
+
+
+def _find_in_round(
+    images: Path, own: Round, problems: Problems
+) -> tuple[dict[str, Scan], dict[LabelSource, Assignment]]:
+    """The scans, and the files that a person saved."""
+    saved = bool(visible_entries(own.done))
+    scans, labels = find_labelled(images, own.done, problems) if saved else ({}, {})
+    for case, file in own.edited_proposals().items():
+        if case not in labels:
+            problems.add(f"{file} was changed, but only what is in {own.done} counts. Move it there.")
+    if not saved:
+        problems.raise_any()
+        raise InputError(f"{own.done} is empty. Save the drawn files there, or leave this round out.")
+    tasks, assignments = own.tasks(scans), dict[LabelSource, Assignment]()
+    for case, source in labels.items():
+        asked = tasks.get(case, [])
+        if isinstance(source, Path) and own.is_untouched(case, source):
+            asked = [task for task in asked if task.status == CHECKED]
+            if not asked:
+                problems.skip(source, f"a mere copy of its proposal, and not marked {CHECKED} in {TASKS}")
+                continue
+        assignments[source] = Assignment(own, case, asked)
+    return scans, assignments
 
 
 def _find_pseudo_labels(
@@ -201,6 +247,10 @@ def _same(first: Path, second: Path) -> bool:
 def _names(sources: Sources, labels: list[LabelSource], problems: Problems) -> Names:
     if sources.names is not None:
         return sources.names if isinstance(sources.names, Names) else Names.read(sources.names)
+    # A round's names hold the values that were asked for, and tell a renamed segment from a new one.
+    for folder in reversed(sources.label_folders):
+        if (own := Round.at(folder)) and (own.folder / NAMES).is_file():
+            return Names.read(own.folder / NAMES)
     lists = []
     for path in labels:
         with problems.caught():
@@ -271,4 +321,4 @@ def _hide_labels(cases: list[SourceCase], keep: int) -> list[SourceCase]:
     if keep > len(labelled):
         raise InputError(f"--keep-cases is {keep}, but only {len(labelled)} scans have labels.")
     random.Random(0).shuffle(labelled)
-    return [case if case.name in labelled[:keep] else replace(case, labels=()) for case in cases]
+    return [case if case.name in labelled[:keep] else replace(case, labels=(), rounds={}) for case in cases]

@@ -1,40 +1,22 @@
-"""Labels drawn on some axial slices only."""
+"""Labels drawn on some slices only."""
 
-import re
-from pathlib import Path
-from typing import Literal
+from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
+from scipy import ndimage
 
-from nnseg_ext.data.files import read_json
 from nnseg_ext.data.gaps import find_gap, stops_abruptly
 from nnseg_ext.data.labels import Labels, LabelSource
 from nnseg_ext.data.names import Names
-from nnseg_ext.data.spelling import typed
+from nnseg_ext.data.slice_lists import Slice, SliceList, slice_mask, slices_by_class
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.errors import InputError
+from nnseg_ext.geometry.components import class_boxes
 
-SliceList = list[int] | Literal["all"]
 
-
-def read_slice_lists(file: Path) -> dict[str, SliceList]:
-    content = read_json(file)
-    if not isinstance(content, dict):
-        raise InputError(f'{file}: expected slices by case, such as {{"case1": [10, 30], "case2": "all"}}.')
-    lists: dict[str, SliceList] = {}
-    for case, given in content.items():
-        texts = [typed(str(each)).lower() for each in (given if isinstance(given, list) else [given])]
-        if typed(case) in lists:
-            raise InputError(f"{file}: '{typed(case)}' is given twice.")
-        if texts == ["all"]:
-            lists[typed(case)] = "all"
-        elif odd := [text for text in texts if not re.fullmatch(r"-?\d+(\.0+)?", text)]:
-            raise InputError(
-                f'{file}: {case} has the slice {odd[0]!r}. Give a list of whole numbers, or "all".'
-            )
-        else:
-            lists[typed(case)] = [int(float(text)) for text in texts]
-    return lists
+class _GapError(InputError):
+    """A structure is missing from slices that count as annotated."""
 
 
 def drawn_slices(classes: np.ndarray, ignore: int) -> np.ndarray:
@@ -47,25 +29,29 @@ def annotated_slices(classes: np.ndarray, ignore: int) -> np.ndarray:
     return classes.min(axis=(1, 2)) < ignore
 
 
-def listed_slices(labels: Volume, listed: SliceList, ignore: int, file: LabelSource) -> np.ndarray:
-    """(z,) true on the slices that the user lists, by their index in the label map, or else in the scan."""
-    depth = labels.grid.shape[0]
-    if listed == "all":
-        return np.ones(depth, bool)
-    if outside := [index for index in listed if not 0 <= index < depth]:
-        raise InputError(f"{file}: slices {outside} are listed, but its axial slices are 0 to {depth - 1}.")
-    chosen = np.zeros(depth, bool)
-    chosen[[labels.grid.slice_index(index) for index in listed]] = True
-    if (unlisted := np.flatnonzero(drawn_slices(labels.voxels, ignore) & ~chosen)).size:
-        stored = sorted(labels.grid.slice_index(int(index)) for index in unlisted)
-        raise InputError(f"{file}: slices {stored} are drawn on but not listed. Slices count from 0.")
-    return chosen
-
-
 def keep_every_nth_slice(labels: Volume, every: int, ignore: int) -> None:
     """Hide the others. The first one kept is half a step in, counted as the file stores them."""
     kept = [labels.grid.slice_index(index) for index in range(every // 2, len(labels.voxels), every)]
     labels.voxels[~np.isin(np.arange(len(labels.voxels)), kept)] = ignore
+
+
+def annotated_layers(
+    labels: Labels, names: Names, source: LabelSource, sparse: bool | None, listed: SliceList | None = None
+) -> list[Labels]:
+    """As `mark_unannotated`, but structures may have slices of their own, and then a layer each."""
+    classes = labels.volume.voxels
+    if listed is not None:
+        return _on_own_slices(labels, names, _checked_slices(labels, names, source, listed))
+    marked = replace(labels, volume=Volume(classes.copy() if sparse else classes, labels.volume.grid))
+    try:
+        mark_unannotated(marked, names, source, sparse)
+    except _GapError:
+        if not sparse:
+            raise
+        notice = "each structure counts as annotated on the slices that it is drawn on, and on no others"
+        noted = replace(labels, notices=[*labels.notices, notice])
+        return _on_own_slices(noted, names, _drawn_slices_by_class(classes, names.ignore))
+    return [marked]
 
 
 def mark_unannotated(
@@ -77,9 +63,12 @@ def mark_unannotated(
     """
     classes, ignore = labels.volume.voxels, names.ignore
     if listed is not None:
-        classes[~listed_slices(labels.volume, listed, ignore, source)] = ignore
+        first, *others = _checked_slices(labels, names, source, listed).values()
+        if any(other != first for other in others):
+            raise InputError(f"{source}: a reference needs the same slices for all structures. List those.")
+        classes[~slice_mask(first, classes.shape)] = ignore
         return
-    if sparse is False:
+    if sparse is False or (names.scribbled and classes.max() == ignore):
         return
     if sparse:
         classes[~drawn_slices(classes, ignore)] = ignore
@@ -91,10 +80,69 @@ def mark_unannotated(
         )
     if gap := find_gap(labels, ignore):
         name = list(names.structures)[gap.label - 1]
-        answer = "list this case's annotated slices with --slices" if sparse else "pass --dense"
-        raise InputError(
-            f"{source}: {name} seems drawn on some {gap.plane} slices only. Is it really absent from the "
-            f"others? If so, {answer}. If not, --sparse cannot say that, as it takes whole axial slices: "
-            "give the undrawn "
-            "voxels the names file's `ignore` value, or list the structure as not_annotated in --cases."
+        answers = (
+            "List this case's annotated slices with --slices."
+            if sparse
+            else "If so, pass --dense. If not, pass --sparse, or list the annotated slices with --slices."
         )
+        raise _GapError(
+            f"{source}: {name} seems drawn on some {gap.plane} slices only. Is it really absent from the "
+            f"others? {answers}"
+        )
+
+
+def _checked_slices(
+    labels: Labels, names: Names, source: LabelSource, listed: SliceList
+) -> dict[int, set[Slice]]:
+    """By class. A drawing outside them shows that the list counts otherwise."""
+    classes, grid = labels.volume.voxels, labels.volume.grid
+    slices = slices_by_class(listed, names, grid, source)
+    for own, group in _groups(slices).items():
+        stray = np.isin(classes, group, kind="table") & ~slice_mask(own, classes.shape)
+        if (unlisted := np.flatnonzero(stray.any(axis=(1, 2)))).size:
+            stored = sorted(grid.slice_index(int(index)) for index in unlisted)
+            name = list(names.structures)[classes[stray][0] - 1]
+            where = "outside its listed slices" if isinstance(listed, dict) else f"on the slices {stored}"
+            raise InputError(f"{source}: {name} is drawn on but not listed, {where}. Slices count from 0.")
+    return slices
+
+
+def _groups(slices: dict[int, set[Slice]]) -> dict[frozenset[Slice], list[int]]:
+    groups = defaultdict(list)
+    for label, own in slices.items():
+        groups[frozenset(own)].append(label)
+    return groups
+
+
+def _on_own_slices(labels: Labels, names: Names, slices: dict[int, set[Slice]]) -> list[Labels]:
+    """A layer for each set of classes that share their slices. What is drawn counts wherever it is."""
+    classes, layers = labels.volume.voxels, []
+    for own, group in _groups(slices).items():
+        drawn = np.isin(classes, group, kind="table")
+        decided = drawn | (slice_mask(own, classes.shape) & (classes != names.ignore))
+        others = [
+            name
+            for name, label in names.classes.items()
+            if label not in group or name in labels.not_annotated or not (own or drawn.any())
+        ]
+        volume = Volume(np.where(decided, classes * drawn, np.uint8(names.ignore)), labels.volume.grid)
+        layers.append(replace(labels, volume=volume, not_annotated=others))
+    return layers
+
+
+def _drawn_slices_by_class(classes: np.ndarray, ignore: int) -> dict[int, set[Slice]]:
+    """The slices on which a structure is a sheet, and not the lines that other slices leave there."""
+    boxes = {label: box for label, box in class_boxes(classes).items() if label != ignore}
+    slices = {label: set[Slice]() for label in boxes}
+    for label, box in boxes.items():
+        for axis in range(3):
+            mask = np.pad(np.moveaxis(classes[box] == label, axis, 0), [(1, 1), (0, 0), (0, 0)])
+            sheets = ndimage.binary_opening(mask[1:-1] & ~mask[:-2] & ~mask[2:], np.ones((1, 2, 2)))
+            most = 2 * sheets.sum(axis=(1, 2)) > mask[1:-1].sum(axis=(1, 2))
+            slices[label] |= {(axis, box[axis].start + index) for index in np.flatnonzero(most).tolist()}
+    axis, *other_axes = {axis for own in slices.values() for axis, _ in own} or [0]
+    # With one plane in use, tips and neighbouring slices were drawn in it too.
+    for label, box in boxes.items() if not other_axes else ():
+        shown = np.moveaxis(classes[box] == label, axis, 0).any(axis=(1, 2))
+        slices[label] |= {(axis, box[axis].start + index) for index in np.flatnonzero(shown).tolist()}
+    return slices

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from nnseg_ext.data.annotation import Annotation
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import SourceCase
-from nnseg_ext.geometry.grid import Grid
+from nnseg_ext.data.sparse import annotated_slices
+from nnseg_ext.geometry.grid import PLANES, Grid
 from nnseg_ext.progress import print_table
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,23 @@ class Converted:
     counts: np.ndarray | None = None
     """(slice, class) voxels, the ignored ones last. None without labels."""
     not_annotated: list[str] = field(default_factory=list)
+    drawing: str = "none"
+
+
+def described(annotation: Annotation, names: Names) -> str:
+    """Which slices of a case count, in a few words."""
+    seen, depth = annotation.whole_slices(), len(annotation.codes)
+    groups = defaultdict(list)
+    for name, label in names.classes.items():
+        counts = [np.count_nonzero(own[:, label]) for own in seen]
+        planes = [f"{count} {plane}" for count, plane in zip(counts, PLANES, strict=True) if count]
+        if planes and label not in annotation.not_annotated:
+            groups[", ".join(planes) if any(counts[1:]) else f"{counts[0]} of {depth}"].append(name)
+    if not groups:
+        return f"strokes on {annotated_slices(annotation.classes, names.ignore).sum()} of {depth}"
+    if len(groups) == 1:
+        return next(iter(groups))
+    return "; ".join(f"{', '.join(own)}: {slices}" for slices, own in groups.items())
 
 
 def print_summary(cases: list[Converted], names: Names) -> None:
@@ -73,11 +92,14 @@ def print_summary(cases: list[Converted], names: Names) -> None:
 
 
 def _case_row(case: Converted) -> list[str]:
-    annotated = (
-        "none" if case.counts is None else f"{case.counts[:, :-1].any(axis=1).sum()} of {len(case.counts)}"
-    )
     geometry = _triple(case.grid.shape), _triple(case.grid.spacing)
-    return [case.source.name, case.source.note.patient, *geometry, annotated, ", ".join(case.not_annotated)]
+    return [
+        case.source.name,
+        case.source.note.patient,
+        *geometry,
+        case.drawing,
+        ", ".join(case.not_annotated),
+    ]
 
 
 def _triple(values: np.ndarray | tuple[float, ...]) -> str:

@@ -23,8 +23,9 @@ from nnseg_ext.data.labels import (
 from nnseg_ext.data.legend import NNUNET_NAMES, legend_file
 from nnseg_ext.data.names import Names, as_whole_numbers
 from nnseg_ext.data.pairing import Partner
+from nnseg_ext.data.slice_lists import SliceList, read_slice_lists
 from nnseg_ext.data.sources import may_identify, numbered, patient_of
-from nnseg_ext.data.sparse import SliceList, mark_unannotated, read_slice_lists
+from nnseg_ext.data.sparse import mark_unannotated
 from nnseg_ext.data.volumes import is_dicom, read_grid, read_label_values
 from nnseg_ext.errors import InputError, Problems
 from nnseg_ext.geometry.grid import Grid
@@ -91,6 +92,11 @@ class References:
             if names
             else _names_from_files(list(files.values()), source, orientation)
         )
+        if structures.scribbled:
+            raise InputError(
+                f'{names}: 0 means "not drawn" in it, and strokes cannot score a result, as false structures '
+                "lie where nobody drew. Give whole slices, and names that call 0 the background."
+            )
         listed = read_slice_lists(slices) if slices else {}
         notes = read_case_table(table, structures) if (table := cases or own_table) else {}
         noted = {case: note for case, note in notes.items() if note.not_annotated or note.absent}

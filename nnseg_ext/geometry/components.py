@@ -27,13 +27,13 @@ def class_boxes(classes: np.ndarray) -> dict[int, Box]:
 
 def keep_largest_components(
     classes: np.ndarray, labels: Iterable[int], drawn: np.ndarray | None = None, gap: Sequence[int] = ()
-) -> None:
+) -> dict[int, float]:
     """Turn all but the largest component of each listed class into background, in place.
 
     Where the label map `drawn` shows a class, the components that hold those voxels stay instead. Pieces with
-    at most `gap` voxels between them, along each axis, count as one.
+    at most `gap` voxels between them, along each axis, count as one. Gives each share that is left.
     """
-    listed = set(labels)
+    listed, shares = set(labels), dict[int, float]()
     for label, box in class_boxes(classes).items() if listed else ():
         if label in listed:
             mask = classes[box] == label
@@ -42,7 +42,9 @@ def keep_largest_components(
                 kept = ndimage.binary_propagation(seeds, np.ones((3,) * mask.ndim), joined)
             else:
                 kept = largest_component(mask, joined)
-            classes[box][mask & ~kept] = 0
+            classes[box][removed := mask & ~kept] = 0
+            shares[label] = 1 - float(np.count_nonzero(removed) / np.count_nonzero(mask))
+    return shares
 
 
 def busiest_point(mask: np.ndarray) -> tuple[int, ...]:

@@ -18,6 +18,8 @@ from nnseg_ext.errors import InputError
 
 Box = tuple[slice, ...]
 
+PLANES = ("axial", "coronal", "sagittal")
+"""Across z, y and x."""
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 MAX_VOXELS = 2_000_000_000
 # Two grids are the same if no voxel is further off than this share of the smallest voxel edge.
@@ -50,7 +52,7 @@ class Grid:
         if orientation is None:
             raise InputError(
                 f"{file}: its header gives no orientation, so left cannot be told from right. Export it with "
-                "one, or tell `run`, `convert`, `predict`, `atlas` or `evaluate` where its three axes "
+                "one, or say where its three axes "
                 "point, as in --orientation LPS (left, posterior, superior)."
             )
         affine = nib.affines.from_matvec(axis_directions(orientation) * spacing)
@@ -105,10 +107,10 @@ class Grid:
         back = orientations.ornt_transform(orientations.axcodes2ornt("RAS"), self._orientation)
         return orientations.apply_orientation(voxels.T, back)
 
-    def slice_index(self, stored_index: int) -> int:
-        """The z of an axial slice that the file stores at `stored_index`."""
-        upwards = self._orientation[self.stored_axes[0], 1] > 0
-        return stored_index if upwards else self.shape[0] - 1 - stored_index
+    def slice_index(self, stored_index: int, axis: int = 0) -> int:
+        """Where along z, y or x the slice lies that the file stores at `stored_index`, and the reverse."""
+        upwards = self._orientation[self.stored_axes[axis], 1] > 0
+        return stored_index if upwards else self.shape[axis] - 1 - stored_index
 
     def evened(self, points: np.ndarray) -> np.ndarray:
         """RAS points on unevenly spaced slices, moved to where the affine puts those slices."""
@@ -203,6 +205,11 @@ def bounding_box(mask: np.ndarray, margin: int = 0) -> Box | None:
 
 def whole(shape: tuple[int, ...]) -> Box:
     return tuple(slice(0, length) for length in shape)
+
+
+def plane_box(axis: int, index: int) -> Box:
+    """One slice across z, y or x."""
+    return tuple(slice(index, index + 1) if each == axis else slice(None) for each in range(3))
 
 
 def relative(box: Box, outer: Box) -> Box:

@@ -3,9 +3,9 @@
 import json
 import logging
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from nnseg_ext.geometry.resampling import CPU
 from nnseg_ext.inference.checkpoints import fold_folders
 from nnseg_ext.inference.model import Composition, Experts, Model, Predictor
 from nnseg_ext.inference.segmenter import Options, Segmenter
+from nnseg_ext.inference.typical import Typical
 from nnseg_ext.networks.build import Weights
 from nnseg_ext.planning.catalogue import graph
 from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, Plans
@@ -53,6 +54,7 @@ class Trained:
     weights: Callable[[str], Sequence[Weights]]
     """From a configuration's name to the weights of each fold."""
     atlas: Atlas | None
+    typical: Mapping[str, Typical] = field(default_factory=dict)
 
     @property
     def configurations(self) -> list[str]:
@@ -80,7 +82,9 @@ class Trained:
             experts = Experts(self.segmenter(LOCATOR, replace(options, mirror=False)), self.atlas, networks)
         base = graph(plans)[parts.base].load(self, parts.base, options)
         skips = parts.skips and not options.exact
-        return Model(self.names, plans.pipeline.hounsfield, base, experts, parts.largest_component, skips)
+        return Model(
+            self.names, plans.pipeline.hounsfield, base, experts, parts.largest_component, skips, self.typical
+        )
 
 
 def weights_name(configuration: str, fold: object) -> str:
@@ -135,7 +139,8 @@ def save_model(
     shared = ("channel_names", "labels", "file_ending", "numTraining", "nnseg")
     write_json(DESCRIPTION, {key: description[key] for key in shared if key in description})
     output.write_text(CARD, card)
-    write_json(MANIFEST, manifest | {"checksums": checksums, "composition": parts})
+    typical = {name: own.model_dump() for name, own in trained.typical.items()}
+    write_json(MANIFEST, manifest | {"checksums": checksums, "typical": typical, "composition": parts})
 
 
 @dataclass(frozen=True)
@@ -188,7 +193,10 @@ def _read(root: Readable, source: Path) -> Stored:
         checked(ATLAS)
         atlas = Atlas.load(root / ATLAS)
     parts = Composition.model_validate(manifest["composition"])
-    return Stored(root, manifest, Trained(plans, Names.parse(manifest["names"]), parts, weights, atlas))
+    typical = {name: Typical.model_validate(own) for name, own in manifest.get("typical", {}).items()}
+    return Stored(
+        root, manifest, Trained(plans, Names.parse(manifest["names"]), parts, weights, atlas, typical)
+    )
 
 
 def load_model(source: Path, options: Options, organs: Sequence[str] | None = None) -> tuple[Predictor, str]:

@@ -1,6 +1,6 @@
 """A trained model: a base network, and the experts that replace it on their organs."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -12,12 +12,14 @@ from nnseg_ext.atlas.organs import find_organs
 from nnseg_ext.data.frozen import Strict
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import Volume
+from nnseg_ext.evaluation.overlap import count_overlaps
 from nnseg_ext.geometry.components import class_boxes, keep_largest_components
 from nnseg_ext.geometry.frame import Frame
 from nnseg_ext.geometry.grid import Box, bounding_box, grown
 from nnseg_ext.geometry.resampling import CPU
 from nnseg_ext.inference.labelling import Claim, Labelling, Receiver, fuse, spread
 from nnseg_ext.inference.segmenter import Segmenter, on_device_or_host
+from nnseg_ext.inference.typical import Typical
 from nnseg_ext.planning.preprocessing import Prepared, Preprocessor
 
 # The base network looks this many of the locator's voxels beyond what that saw.
@@ -51,7 +53,22 @@ class Labeller(Protocol):
         ...
 
 
+@dataclass
+class Evidence:
+    """Filled in while a scan is segmented, with what tells how far the result can be trusted."""
+
+    probability: np.ndarray | None = None
+    """Of each voxel's structure, on the scan's grid."""
+    agreement: dict[int, float] = field(default_factory=dict)
+    """By class, the Dice of the result and the locator's."""
+    kept: dict[int, float] = field(default_factory=dict)
+    """By class, the share that the largest-component rule left."""
+
+
 class Predictor(Protocol):
+    @property
+    def typical(self) -> Mapping[str, Typical]: ...
+
     @property
     def names(self) -> Names: ...
 
@@ -66,7 +83,11 @@ class Predictor(Protocol):
         ...
 
     def segment(
-        self, scan: Volume, structures: Sequence[str] | None = None, receive: Receiver | None = None
+        self,
+        scan: Volume,
+        structures: Sequence[str] | None = None,
+        receive: Receiver | None = None,
+        evidence: Evidence | None = None,
     ) -> np.ndarray:
         """Classes on the scan's grid."""
         ...
@@ -90,6 +111,18 @@ class Localization:
     classes: np.ndarray
     frame: Frame
     placements: dict[int, Placement]
+
+    def agreement(self, classes: np.ndarray, ignore: int) -> dict[int, float]:
+        """Its Dice with classes on the scan's grid."""
+        frame = self.frame
+        nearest = [
+            ((first + step * np.arange(length)) / mm).astype(int)
+            for first, step, length, mm in zip(
+                frame.origin, frame.spacing, frame.shape, frame.scan_spacing, strict=True
+            )
+        ]
+        overlaps = count_overlaps(classes[np.ix_(*nearest)], self.classes, ignore)
+        return {label: own.dice for label, own in overlaps.items() if own.reference or own.predicted}
 
     def around(self, labels: Sequence[int], frame: Frame) -> Box | None:
         """The box of `frame` near these classes. None unless the locator saw them all."""
@@ -165,6 +198,7 @@ class Model:
     experts: Experts | None = None
     largest_component: list[str] = field(default_factory=list)
     skips: bool = False
+    typical: Mapping[str, Typical] = field(default_factory=dict)
     orient = None
 
     def segment(
@@ -172,22 +206,32 @@ class Model:
         scan: Volume,
         structures: Sequence[str] | None = None,
         receive: Receiver | None = None,
+        evidence: Evidence | None = None,
         cache: ScanCache | None = None,
     ) -> np.ndarray:
         """Only the networks that `structures` needs are run."""
         wanted = {self.names.classes[name]: name for name in structures or self.names.structures}
         own = cache or ScanCache(scan)
-        classes = on_device_or_host(
-            self.base.device, lambda home: self._segment(own.on(home), wanted, receive)
+        found = on_device_or_host(
+            self.base.device, lambda home: self._segment(own.on(home), wanted, receive, bool(evidence))
         )
-        keep_largest_components(classes, (self.names.classes[name] for name in self.largest_component))
-        return classes
+        kept = keep_largest_components(
+            found.classes, map(self.names.classes.__getitem__, self.largest_component)
+        )
+        if evidence:
+            evidence.probability, evidence.kept = found.probability, kept
+            if self.experts:
+                evidence.agreement = self.experts.locate(own).agreement(found.classes, self.names.ignore)
+        return found.classes
 
-    def _segment(self, cache: ScanCache, wanted: dict[int, str], receive: Receiver | None) -> np.ndarray:
+    def _segment(
+        self, cache: ScanCache, wanted: dict[int, str], receive: Receiver | None, soft: bool
+    ) -> Labelling:
         experts, shape = self.experts, cache.scan.grid.shape
         by_expert = [label for label in wanted if experts and label in experts.networks]
         by_base = {label: name for label, name in wanted.items() if label not in by_expert}
-        base, box = Labelling.empty(shape, soft=bool(by_expert)), None
+        soft = soft or bool(by_expert)
+        base, box = Labelling.empty(shape, soft), None
         if by_base:
             prepared = cache.prepared(self.base)
             box = (
@@ -195,9 +239,9 @@ class Model:
                 if experts and self.skips
                 else None
             )
-            base = self.base.labelling(prepared, box, by_base, bool(by_expert), receive)
+            base = self.base.labelling(prepared, box, by_base, soft, receive)
             if box and _reaches_inner_face(base.classes, by_base, prepared.frame, box):
-                base, box = self.base.labelling(prepared, None, by_base, bool(by_expert), receive), None
+                base, box = self.base.labelling(prepared, None, by_base, soft, receive), None
 
         def overview() -> np.ndarray:
             """The base's classes over the whole scan."""
@@ -216,7 +260,8 @@ class Model:
         if receive:
             for label in by_expert:
                 receive(wanted[label], spread((c for c in claims if c.label == label), shape))
-        return fuse(base, set(self.names.classes.values()) - by_base.keys() if by_base else (), claims)
+        fuse(base, set(self.names.classes.values()) - by_base.keys() if by_base else (), claims)
+        return base
 
 
 def _is_confirmed(claim: Claim, classes: np.ndarray) -> bool:

@@ -12,14 +12,17 @@ import numpy as np
 from nnseg_ext.data import results
 from nnseg_ext.data.discovery import earlier_names, find_scans
 from nnseg_ext.data.inventory import skip_beside_slices
+from nnseg_ext.data.labels import read_labels
 from nnseg_ext.data.outputs import output_folder
 from nnseg_ext.data.volumes import Volume, in_hounsfield_units, is_dicom, read_grid, read_scan
 from nnseg_ext.errors import InputError, Problems, enough_memory
 from nnseg_ext.geometry.grid import Grid, axis_directions
 from nnseg_ext.geometry.straightening import Straightening
 from nnseg_ext.inference.folder import load_model
-from nnseg_ext.inference.model import Predictor
+from nnseg_ext.inference.model import Evidence, Predictor
 from nnseg_ext.inference.result_folder import ResultFolder
+from nnseg_ext.inference.review import REVIEW, REVIEW_PAGE
+from nnseg_ext.inference.review_page import ReviewPage
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.progress import track
@@ -41,8 +44,9 @@ def predict(
     quiet: bool = False,
     orientation: str | None = None,
     trained_orientation: str | None = None,
+    review: bool = False,
 ) -> list[Path]:
-    """Write one result for a scan, or for each in a folder, and `volumes.csv`.
+    """Write one result for a scan, or for each in a folder, with `volumes.csv` and `review.csv`.
 
     Scans that the same call has finished before are skipped. A bad scan does not stop the others.
 
@@ -60,6 +64,7 @@ def predict(
         quiet: Log no line for each scan.
         orientation: Where the stored axes point, such as `LPS`, in files whose header does not say.
         trained_orientation: How a plain nnU-Net model's training scans were stored.
+        review: Also write `review.html`, with pictures of the most doubtful results.
 
     Returns:
         Each scan's result file.
@@ -79,11 +84,9 @@ def predict(
         (path if path.is_dir() else path.parent).resolve() for path in inputs
     }:
         raise InputError(f"{output} is a file, or holds the scans themselves. Choose another output folder.")
-    if loaded.orient and not trained_orientation:
-        stored = by_orientation((scan.channels[0] for scan in cases.values()), orientation)
-        trained_orientation = assumed_orientation(model, stored)
-    if trained_orientation:
-        orient(loaded, model, trained_orientation)
+    first_channels = (scan.channels[0] for scan in cases.values())
+    trained_orientation = orient_for(loaded, model, first_channels, orientation, trained_orientation)
+    page = ReviewPage(loaded.names) if review else None
 
     recipe = [identity, tta, exact, orientation, trained_orientation]
     with output_folder(output, "predict", inputs, keeps_others=overwrite) as guarded:
@@ -100,10 +103,13 @@ def predict(
                     scan = read_like_training(files, loaded.hounsfield, orientation)
                     save = partial(folder.write_probability, case) if probabilities else None
                     try:
-                        classes = segment(loaded, scan, wanted, save)
+                        classes = segment(loaded, scan, wanted, save, evidence := Evidence())
                     except InputError as error:
                         raise InputError(f"{files[0]}: {error}") from error
-                    missing = [name for name, ml in folder.write(case, classes).items() if not ml]
+                    volumes = folder.write(case, classes, evidence, loaded.typical)
+                    if page:
+                        page.add(case, scan, classes, folder.doubts(case))
+                    missing = [name for name, millilitres in volumes.items() if not millilitres]
                     line = f"{files[0]} -> {folder.file(case)}" + (
                         f" (not found: {', '.join(missing)})" if missing else ""
                     )
@@ -111,6 +117,20 @@ def predict(
                     _note_input(files[0], scan.grid, file_format, problems)
         finally:
             folder.write_volumes()
+            rows = folder.write_review()
+        if page:
+            for case in sorted(finished):
+                if (doubts := folder.doubts(case)) and page.wants(doubts):
+                    with problems.caught():
+                        scan = read_scan(cases[case].channels, orientation)
+                        labels = read_labels(
+                            folder.file(case), loaded.names, scan.grid, orientation=orientation
+                        )
+                        page.add(case, scan, labels.volume, doubts)
+            with guarded.writing(REVIEW_PAGE) as draft:
+                page.write(draft, rows)
+        if rows and not quiet:
+            log.info(f"The results to check first are in {output / (REVIEW_PAGE if page else REVIEW)}")
     problems.report_skipped()
     problems.raise_any()
     return list(map(folder.file, cases))
@@ -121,13 +141,15 @@ def segment(
     scan: Volume,
     wanted: list[str],
     save: Callable[[str, np.ndarray, Grid], None] | None = None,
+    evidence: Evidence | None = None,
 ) -> Volume:
     """Classes on the scan's own grid. `save` takes each structure's probabilities, and that grid."""
     way = Straightening.of(scan.grid)
     receive = (lambda name, values: save(name, way.restore(values), scan.grid)) if save else None
-    return Volume(
-        way.restore(model.segment(Volume(way.scan(scan.voxels), way.grid), wanted, receive)), scan.grid
-    )
+    classes = model.segment(Volume(way.scan(scan.voxels), way.grid), wanted, receive, evidence)
+    if evidence and evidence.probability is not None:
+        evidence.probability = way.restore(evidence.probability)
+    return Volume(way.restore(classes), scan.grid)
 
 
 def read_like_training(
@@ -154,6 +176,17 @@ def orient(loaded: Predictor, model: Path, trained_orientation: str) -> None:
     if loaded.orient is None:
         raise InputError(f"{model} turns every scan to its own orientation. Leave out --trained-orientation.")
     loaded.orient(trained_orientation)
+
+
+def orient_for(
+    loaded: Predictor, model: Path, scans: Iterable[Path], stated: str | None, trained: str | None
+) -> str | None:
+    """Tell a model that needs it how its training scans were stored: as given, or else as these are."""
+    if loaded.orient and not trained:
+        trained = assumed_orientation(model, by_orientation(scans, stated))
+    if trained:
+        orient(loaded, model, trained)
+    return trained
 
 
 def by_orientation(scans: Iterable[Path], stated: str | None) -> dict[str, list[object]]:

@@ -20,6 +20,9 @@ from nnseg_ext.data.tables import table_text
 from nnseg_ext.data.volumes import Volume, ending, files_of, image_files, write_volume
 from nnseg_ext.errors import InputError
 from nnseg_ext.geometry.grid import Grid
+from nnseg_ext.inference.model import Evidence
+from nnseg_ext.inference.review import REVIEW, review
+from nnseg_ext.inference.typical import Typical
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +97,9 @@ class ResultFolder:
         with self.output.writing(self._probability_file(case, structure), labels=self._labels[case]) as draft:
             write_volume(draft, values, grid)
 
-    def write(self, case: str, classes: Volume) -> dict[str, float]:
+    def write(
+        self, case: str, classes: Volume, evidence: Evidence, typical: Mapping[str, Typical]
+    ) -> dict[str, float]:
         """Gives each structure's millilitres."""
         found, scan = results.millilitres(classes, self.names), self.scans[case]
         volumes = {name: found[name] for name in self.structures}
@@ -109,6 +114,7 @@ class ResultFolder:
             "scan": scan.key,
             "labels": self._labels[case],
             "volumes": volumes,
+            "review": review(classes, evidence, self.names, volumes, typical),
         }
         with self.output.writing(self.file(case).name, request=self._request(case), **facts) as draft:
             results.write_result(
@@ -124,6 +130,25 @@ class ResultFolder:
         rows = [(case, name, round(ml, 3)) for case in sorted(volumes) for name, ml in volumes[case].items()]
         if rows:
             self.output.write_text(results.VOLUMES, table_text(("case", "structure", "volume_ml"), rows))
+
+    def doubts(self, case: str) -> dict[str, float]:
+        """Empty if its result is from a release that gave none."""
+        facts = self.output.receipt(self.file(case).name).facts()
+        return {name: doubt for name, (doubt, _) in facts.get("review", {}).items()}
+
+    def write_review(self) -> list[tuple[str, str, float, str]]:
+        """Likewise, with the worst first. Gives the rows."""
+        reviews = {
+            facts["case"]: facts["review"] for facts in self.output.written().values() if "review" in facts
+        }
+        rows = [
+            (case, name, doubt, "; ".join(flags))
+            for case, own in reviews.items()
+            for name, (doubt, flags) in own.items()
+        ]
+        if rows := sorted(rows, key=lambda row: -row[2]):
+            self.output.write_text(REVIEW, table_text(("case", "structure", "doubt", "flags"), rows))
+        return rows
 
     @cached_property
     def _legend(self) -> dict[str, str]:

@@ -22,8 +22,9 @@ from nnseg_ext.geometry.grid import Grid, axis_directions, whole
 from nnseg_ext.geometry.resampling import CPU
 from nnseg_ext.inference.checkpoints import finished_folds, read_checkpoint
 from nnseg_ext.inference.labelling import Claim, Receiver, spread
-from nnseg_ext.inference.model import Model
+from nnseg_ext.inference.model import Evidence, Model
 from nnseg_ext.inference.segmenter import Options, Segmenter
+from nnseg_ext.inference.typical import Typical
 from nnseg_ext.inference.window import Network
 from nnseg_ext.networks.catalogue import NETWORKS
 from nnseg_ext.networks.configuration import Configuration
@@ -43,6 +44,7 @@ FAMILIAR_SHARE = 1e-4
 class StockModel:
     def __init__(self, folder: Path, options: Options) -> None:
         self.folder, self.checkpoints = folder, finished_folds(folder)
+        self.typical: dict[str, Typical] = {}
         try:
             self._load(
                 read_json(folder / "dataset.json"), PlansManager(read_json(folder / "plans.json")), options
@@ -125,7 +127,11 @@ class StockModel:
         self.orientation = orientation
 
     def segment(
-        self, scan: Volume, structures: Sequence[str] | None = None, receive: Receiver | None = None
+        self,
+        scan: Volume,
+        structures: Sequence[str] | None = None,
+        receive: Receiver | None = None,
+        evidence: Evidence | None = None,
     ) -> np.ndarray:
         self._check_values(scan)
         # The network knows the axis order of the files that it trained on, and of its plans.
@@ -138,25 +144,38 @@ class StockModel:
 
         as_trained = Volume(voxels, Grid(np.diag([*spacing[::-1], 1]), voxels.shape[:0:-1]))
         turned = (lambda name, values: receive(name, upright(values))) if receive else None
-        return upright(self.segment_as_stored(as_trained, structures, turned))
+        classes = self.segment_as_stored(as_trained, structures, turned, evidence)
+        if evidence and evidence.probability is not None:
+            evidence.probability = upright(evidence.probability)
+        return upright(classes)
 
     def segment_as_stored(
-        self, scan: Volume, structures: Sequence[str] | None = None, receive: Receiver | None = None
+        self,
+        scan: Volume,
+        structures: Sequence[str] | None = None,
+        receive: Receiver | None = None,
+        evidence: Evidence | None = None,
     ) -> np.ndarray:
         if not self.regions:
-            return Model(self.names, self.hounsfield, self.segmenter).segment(scan, structures, receive)
+            return Model(self.names, self.hounsfield, self.segmenter).segment(
+                scan, structures, receive, evidence
+            )
         # Each region is painted over the ones before it, where it is more likely than not.
         prepared, wanted = self.segmenter.prepare(scan), structures or list(self.regions)
         box, classes = whole(prepared.frame.shape), np.zeros(scan.grid.shape, np.uint8)
         kept = {label for name in wanted for label in self.names.members(name)}
+        probability = np.zeros(scan.grid.shape, np.float32)
         for name, logits in zip(
             self.regions, self.segmenter.window.logits(prepared.image, box)[1:], strict=True
         ):
             (fine,), target = prepared.frame.to_scan(logits[None], box)
             label = self.names.classes[name]
-            classes[target][(fine > 0).numpy()] = label if label in kept else 0
+            classes[target][inside := (fine > 0).numpy()] = label if label in kept else 0
+            probability[target][inside] = fine[fine > 0].sigmoid().numpy()
             if receive and name in wanted:
                 receive(name, spread([Claim(label, target, fine.sigmoid().numpy())], scan.grid.shape))
+        if evidence:
+            evidence.probability = probability
         return classes
 
     def _check_values(self, scan: Volume) -> None:

@@ -4,23 +4,25 @@ So its memory does not grow with the scan's length.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import combinations, pairwise, product
+from itertools import combinations, pairwise
 
 import torch
 from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
 from torch.nn import functional
 
 from nnseg_ext.geometry.grid import Box, relative
+from nnseg_ext.inference.tiles import MIN_BLEND_WEIGHT, Corner, Tiles, in_doubt
 from nnseg_ext.networks.devices import full_precision, low_precision, mixed_precision
 
 GAUSSIAN_SIGMA = 1 / 8
 # Voxels in a batch of tiles: enough to fill a GPU, and few enough for a processor's cache.
 BATCH_VOXELS = {"cuda": 4 * 128**3, "cpu": 4 * 224**2}
-# A tile is not mirrored if the background's logit leads by this wherever its blend weight exceeds this.
-SURE_LEAD, MIN_BLEND_WEIGHT = 3.0, 0.05
+# The background's logit in a tile that is skipped, where the others' are 0.
+SKIPPED_LEAD = 12.0
 
 Network = Callable[[torch.Tensor], torch.Tensor]
 """From (tile, channel, ...) intensities to (tile, output, ...) logits."""
@@ -61,41 +63,48 @@ class SlidingWindow:
         cuts = list(pairwise(sorted({*corners[0], *(first + edges[0] for first in corners[0])})))
         sums: dict[tuple[int, int], torch.Tensor] = {}
 
-        tiles = list(product(*corners))
+        tiles = Tiles(corners, edges, blends, skips=not self.exact)
         # An image that did not fit on the device leaves no room for batches either.
         room = BATCH_VOXELS.get(self.device.type, 0) if image.device.type == self.device.type else 0
         # In float32, torch gives one small tile alone a slower convolution than it gives a batch.
         size = max(room * (1 if low_precision(self.device) else 2) // math.prod(self.patch), 1)
-        for index in range(0, len(tiles), size):
-            batch = tiles[index : index + size]
-            patches = torch.stack([self._crop(image, seen, corner, edges) for corner in batch])
-            weights = torch.stack(
-                [blends[0][z][:, None, None] * blends[1][y][:, None] * blends[2][x] for z, y, x in batch]
-            )
-            for (z, y, x), logits, weight in zip(
-                batch, self._predict(patches, weights), weights, strict=True
-            ):
-                for cut in (cut for cut in cuts[: edges[0] + size] if z <= cut[0] < z + edges[0]):
-                    if cut not in sums:
-                        sums[cut] = self._zeros(logits, [cut[1] - cut[0], *shape[1:]])
-                    part = slice(cut[0] - z, cut[1] - z)
-                    target = sums[cut][:, :, y : y + edges[1], x : x + edges[2]]
-                    for plane, source, share in zip(
-                        target.unbind(1), logits[:, part].unbind(1), weight[part], strict=True
-                    ):
-                        plane.addcmul_(source, share)
 
-            done = tiles[index + size][0] if index + size < len(tiles) else shape[0]
+        def weight_of(z: int, y: int, x: int) -> torch.Tensor:
+            return blends[0][z][:, None, None] * blends[1][y][:, None] * blends[2][x]
+
+        def add(corner: Corner, logits: torch.Tensor, weight: torch.Tensor) -> None:
+            z, y, x = corner
+            for cut in cuts[bisect_left(cuts, (z, 0)) : bisect_left(cuts, (z + edges[0], 0))]:
+                if cut not in sums:
+                    sums[cut] = self._zeros(logits, outputs, [cut[1] - cut[0], *shape[1:]])
+                part = slice(cut[0] - z, cut[1] - z)
+                target = sums[cut][: len(logits), :, y : y + edges[1], x : x + edges[2]]
+                for plane, source, share in zip(
+                    target.unbind(1), logits[:, part].unbind(1), weight[part], strict=True
+                ):
+                    plane.addcmul_(source, share)
+
+        for batch, skipped, done in tiles.batches(size):
+            if batch:
+                patches = torch.stack([self._crop(image, seen, corner, edges) for corner in batch])
+                weights = torch.stack([weight_of(*corner) for corner in batch])
+                predicted = self._predict(patches, weights)
+                outputs = predicted.shape[1]
+                tiles.look_at(batch, predicted)
+                for each in zip(batch, predicted, weights, strict=True):
+                    add(*each)
+            for corner in skipped:
+                add(corner, SKIPPED_LEAD * tiles.empty(corner).to(image.device)[None], weight_of(*corner))
             while cuts and cuts[0][1] <= done:
                 first = cuts[0][0]
                 depth = slice(max(wanted[0].start - first, 0), max(wanted[0].stop - first, 0))
                 if (slab := sums.pop(cuts.pop(0))[:, depth, wanted[1], wanted[2]]).numel():
                     yield slab
 
-    def _zeros(self, logits: torch.Tensor, shape: list[int]) -> torch.Tensor:
+    def _zeros(self, logits: torch.Tensor, outputs: int, shape: list[int]) -> torch.Tensor:
         """Classes last in memory, as the networks give them."""
         dtype = torch.float32 if self.exact else torch.float16
-        return logits.new_zeros(*shape, len(logits), dtype=dtype).movedim(-1, 0)
+        return logits.new_zeros(*shape, outputs, dtype=dtype).movedim(-1, 0)
 
     def _crop(self, image: torch.Tensor, seen: Box, corner: Sequence[int], edges: list[int]) -> torch.Tensor:
         inside, padding = [], []
@@ -116,8 +125,9 @@ class SlidingWindow:
         if flips := [flip for count in range(len(axes)) for flip in combinations(axes, count + 1)]:
             mirrored = torch.ones(len(tiles), dtype=torch.bool, device=self.device)
             if not self.exact:
-                close = logits[:, 0] - logits[:, 1:].amax(dim=1) < SURE_LEAD
-                mirrored = (close & (weights.to(self.device) > MIN_BLEND_WEIGHT)).flatten(1).any(dim=1)
+                mirrored = (
+                    (in_doubt(logits) & (weights.to(self.device) > MIN_BLEND_WEIGHT)).flatten(1).any(dim=1)
+                )
             if mirrored.any():
                 total = logits[mirrored].float()
                 for flip in flips:

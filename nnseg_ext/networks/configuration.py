@@ -1,5 +1,6 @@
 """One configuration of an nnU-Net plans file, with what it inherits filled in."""
 
+from statistics import geometric_mean
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, model_validator
@@ -50,6 +51,16 @@ class Configuration(Strict):
     def width(self) -> int:
         arguments = self.architecture.arch_kwargs
         return arguments.get("width") or arguments["features_per_stage"][0]
+
+    @property
+    def voxel_edge(self) -> float:
+        """In mm: that of a cube as large as its voxel."""
+        return round(geometric_mean(self.spacing), 6)
+
+    @property
+    def resolution(self) -> str:
+        edges = self.spacing if len(set(self.spacing)) > 1 else self.spacing[:1]
+        return f"{' x '.join(f'{mm:g}' for mm in edges)} mm"
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)

@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 from nnseg_ext.evaluation.tables import to_markdown
 from nnseg_ext.pipeline.selection import Selection
+from nnseg_ext.planning.plans import FINAL_PREFIX
 from nnseg_ext.planning.splits import read_cohort
 from nnseg_ext.reports.page import Table
 from nnseg_ext.training.fold import Fold
@@ -46,9 +47,13 @@ def model_card(folds: Sequence[Fold], selection: Selection) -> str:
         "## Validation\n",
     ]
     if not selection.table:
-        return "\n".join([*sections, "None: no patient was held out.\n"])
+        return "\n".join([*sections, "None: no patient was held out, so the accuracy is not known.\n"])
     cases = sum(len(each.split.validation) for each in folds)
     caption = f"Mean Dice in % on {cases} validation cases. They also chose the stages, so it is optimistic."
+    if any(set(each.split.validation) & set(cohort.sparse) for each in folds):
+        caption += " It counts their annotated slices only."
+    if any(name.startswith(FINAL_PREFIX) for name in fold.networks):
+        caption += " After this was measured, the model trained on them too."
     return "\n".join(
         [*sections, to_markdown(Table.of(["Structure", *selection.table], selection.rows()), caption)]
     )

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from nnseg_ext.data.colours import colour
 from nnseg_ext.pipeline.selection import Selection
+from nnseg_ext.planning.plans import FINAL_PREFIX
 from nnseg_ext.reports.figures import figure_source, panels, short
 from nnseg_ext.reports.page import Table, picture_source, write_page
 from nnseg_ext.reports.planes import three_planes
@@ -66,8 +67,9 @@ def write_training_report(
 
 
 def _curves(fold: Fold) -> Figure:
-    figure, axes = panels(len(fold.networks), columns=4, height=2.3)
-    for panel, stage in zip(axes, fold.networks.values(), strict=True):
+    stages = [stage for name, stage in fold.networks.items() if not name.startswith(FINAL_PREFIX)]
+    figure, axes = panels(len(stages), columns=4, height=2.3)
+    for panel, stage in zip(axes, stages, strict=True):
         history = stage.history()
         steps = stage.recipe.steps_per_epoch * np.arange(1, len(history["train_losses"]) + 1)
         panel.plot(steps, history["train_losses"], ".-", markersize=3, label="training loss")

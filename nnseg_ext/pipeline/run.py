@@ -40,7 +40,12 @@ log = logging.getLogger(__name__)
 
 FINISHED = ".finished"
 # Work folders of version 1 hold a hash of all settings, which these were not among.
-_LATER_SETTINGS = {"student": {"supervised_share"}}
+_LATER_SETTINGS: dict[str, Any] = {
+    "student": {"supervised_share"},
+    "final": True,
+    "refit": True,
+    "unlabelled_share": True,
+}
 _TOLD = {"structures": "other structures", "settings": "other settings", "budget": "another budget"}
 
 
@@ -142,7 +147,7 @@ def run(
             elif start_from:
                 start = _foreign_start(start_from, trained_orientation, cases, sources.orientation)
             spent, trained = time.monotonic() - started, earlier and earlier["trained"]
-            plan(DATASET, settings, budget, device, work.workspace, spent=spent, start=start, trained=trained)
+            plan(DATASET, settings, budget, device, work.workspace, None, spent, start, trained, refit=True)
             work.remember(scans=scans, start=origin if fresh or not trained else work.recall("start"))
 
         selection = train(DATASET, out, (0,), Engine(device), work.workspace, work.origin())

@@ -9,10 +9,13 @@ from nnseg_ext.evaluation.overlap import mean_of_defined
 from nnseg_ext.inference.model import Composition
 from nnseg_ext.pipeline.trial import EXPERT, Candidate, Trial
 from nnseg_ext.planning.plans import ISOTROPIC
+from nnseg_ext.planning.splits import read_cohort
 
 MODEL, COVERAGE = "model", "atlas coverage"
 # Skipping moves the tiles, which moves a score by about this much either way.
 SKIP_TOLERANCE = 0.002
+# False pieces cost nothing where nobody drew, so with partial labels the clean-up stays unless it loses this.
+PARTIAL_TOLERANCE = 0.025
 
 Scores = Mapping[Candidate, Mapping[str, float]]
 """Mean validation Dice by structure."""
@@ -47,6 +50,9 @@ def select(trials: Sequence[Trial]) -> Selection:
         for organ in fold.plans.pipeline.experts
         if organ not in mapped
     ]
+    if maybe := fold.plans.pipeline.maybe_whole:
+        verdicts = (f"{name} {'is' if name in planned.largest_component else 'is not'}" for name in maybe)
+        notes.append(f"One piece in the completed labels: {', '.join(verdicts)}.")
     if not fold.split.validation:
         return Selection(
             planned, ["No patient was held out, so every planned stage is kept untested.", *notes]
@@ -56,7 +62,11 @@ def select(trials: Sequence[Trial]) -> Selection:
     candidates = dict.fromkeys(candidate for dice, _ in cases for candidate in dice)
     scores = {candidate: _means([dice.get(candidate, {}) for dice, _ in cases]) for candidate in candidates}
     coverage = _means([shares for _, shares in cases])
-    composition, reasons = choose(scores, planned, lambda name: fold.stages[name].role)
+    sparse = set(read_cohort(fold.preprocessed).sparse)
+    is_partial = any(sparse.intersection(each.fold.split.validation) for each in trials)
+    composition, reasons = choose(
+        scores, planned, lambda name: fold.stages[name].role, PARTIAL_TOLERANCE * is_partial
+    )
     table = {
         EXPERT if source == EXPERT else fold.stages[source].role: {
             name: scores[source, name in composition.largest_component][name]
@@ -84,14 +94,14 @@ def select(trials: Sequence[Trial]) -> Selection:
 
 
 def choose(
-    scores: Scores, planned: Composition, role: Callable[[str], str] = str
+    scores: Scores, planned: Composition, role: Callable[[str], str] = str, tolerance: float = 0
 ) -> tuple[Composition, list[str]]:
     """An expert must beat the base network. The generalist and the largest-piece rule stay on a tie."""
 
     def cleans(source: str, name: str) -> bool:
-        return (
-            name in planned.largest_component and not scores[source, True][name] < scores[source, False][name]
-        )
+        if name not in planned.largest_component:
+            return False
+        return not scores[source, True][name] < scores[source, False][name] - tolerance
 
     def dice(source: str, name: str) -> float:
         return scores[source, cleans(source, name)][name]

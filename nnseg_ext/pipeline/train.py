@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from nnseg_ext.data.files import digest
@@ -16,16 +17,18 @@ from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.errors import InputError, enough_memory
 from nnseg_ext.inference.folder import Trained, check_destination, save_model
 from nnseg_ext.inference.segmenter import Options
+from nnseg_ext.inference.typical import Typical, extents, typical_of
 from nnseg_ext.pipeline.card import model_card
 from nnseg_ext.pipeline.jobs import Engine, Job
 from nnseg_ext.pipeline.report import report_file, write_training_report
 from nnseg_ext.pipeline.selection import Selection, select
 from nnseg_ext.pipeline.stage_jobs import stage_jobs
 from nnseg_ext.pipeline.trial import Trial
-from nnseg_ext.planning.plans import Plans
+from nnseg_ext.planning.plans import FINAL_PREFIX, ISOTROPIC, Plans
 from nnseg_ext.planning.settings import format_duration
 from nnseg_ext.planning.splits import FoldName
 from nnseg_ext.progress import print_table
+from nnseg_ext.stages.atlas import atlas_cases
 from nnseg_ext.training.fold import Fold
 
 log = logging.getLogger(__name__)
@@ -84,8 +87,8 @@ def train(
     selection: Selection = engine.run(jobs, contexts[0].results / "slurm")["model"]
 
     if selection.table:
-        cases = sum(len(context.split.validation) for context in contexts)
-        title = f"Dice in % on the validation cases ({cases}), which also made the choice"
+        cases = [case for context in contexts for case in context.split.validation]
+        title = f"Dice in % on the validation cases, which also made the choice: {', '.join(cases)}"
         print_table(title, ("Structure", *selection.table), selection.rows())
     for note in (*selection.notes, f"The model is in {out}, and its report is {report_file(out)}"):
         log.info(note)
@@ -114,8 +117,11 @@ def write_model(folds: Sequence[Fold], out: Path, device: torch.device, origin: 
         first.plans,
         first.dataset.user_names,
         selection.composition,
-        lambda name: [fold.networks[name].weights() for fold in folds],
+        lambda name: [
+            fold.networks.get(FINAL_PREFIX + name, fold.networks[name]).weights() for fold in folds
+        ],
         trials[0].atlas,
+        _typical(first, device),
     )
     with locked(first.results, wait=True):
         save_model(
@@ -126,6 +132,20 @@ def write_model(folds: Sequence[Fold], out: Path, device: torch.device, origin: 
             model_card(folds, selection),
         )
     return selection
+
+
+def _typical(fold: Fold, device: torch.device) -> dict[str, Typical]:
+    """From the label maps that the atlas is made of."""
+    (complete, pseudo), store, cases = atlas_cases(fold), fold.store(ISOTROPIC), []
+    if pseudo:
+        fold.pseudo_labels.prepare(pseudo, [ISOTROPIC], device)
+    for name in complete + pseudo:
+        case = fold.pseudo_labels.read(name, store) if name in pseudo else store.load(name)
+        found = extents(case.labels[0].astype(np.uint8), case.frame.spacing.tolist())
+        cases.append(
+            {own: found[label] for own, label in fold.dataset.names.classes.items() if label in found}
+        )
+    return typical_of(cases)
 
 
 def _write_model_and_report(folds: Sequence[Fold], out: Path, origin: str, device: torch.device) -> Selection:

@@ -44,7 +44,9 @@ class Trial:
         return Composition(
             base=self._bases[-1],
             experts=[organ for organ in pipeline.experts if self.atlas and classes[organ] in self.atlas.maps],
-            largest_component=list(pipeline.largest_component),
+            largest_component=self.fold.pseudo_labels.compact(self.options.device)
+            if pipeline.maybe_whole
+            else list(pipeline.largest_component),
         )
 
     def score_stages(self) -> list[tuple[dict[Candidate, ByStructure], ByStructure]]:

@@ -20,6 +20,7 @@ STAGES = [
     "nnseg_ext.stages.locator:Locator",
     "nnseg_ext.stages.atlas:OrganAtlas",
     "nnseg_ext.stages.expert:OrganExpert",
+    "nnseg_ext.stages.refit:Refit",
 ]
 
 
@@ -31,7 +32,7 @@ class MethodSpec:
     """Its name for `nnUNetv2_train -tr`. None if it trains no network."""
     loss: str = "nnseg_ext.training.methods:Method"
     reads: Literal["scans", "pseudo_labels"] | None = None
-    """What it takes of unlabelled scans, which then fill half of each batch."""
+    """What it takes of unlabelled scans, which then fill up to half of each batch."""
     step_cost: float = 1
     """In supervised steps."""
     title: str | None = None

@@ -28,7 +28,7 @@ RESERVED_GB = 1.5
 
 
 class ConfigurationPlanner(ExperimentPlanner):
-    """nnU-Net's planner, at an isotropic spacing and with a cap on the patch."""
+    """nnU-Net's planner, at a given spacing and with a cap on the patch."""
 
     def __init__(self, dataset_name: str, fingerprint: Fingerprint, memory_gb: float) -> None:
         super().__init__(dataset_name, plans_name=PLANS_NAME, suppress_transpose=True)
@@ -39,7 +39,12 @@ class ConfigurationPlanner(ExperimentPlanner):
         self.max_voxels = math.inf
 
     def unet(
-        self, name: str, spacing: float, width: int, size: float | Sequence[int], dimensions: int = 3
+        self,
+        name: str,
+        spacing: float | list[float],
+        width: int,
+        size: float | Sequence[int],
+        dimensions: int = 3,
     ) -> Configuration:
         """`size` is a patch, or the most voxels that a patch may have."""
         whole_shape = np.maximum(np.round(self.extent / spacing), 1).astype(int).tolist()
@@ -50,7 +55,11 @@ class ConfigurationPlanner(ExperimentPlanner):
         else:
             start, self.max_voxels, self.UNet_vram_target_GB = median_shape, size, self.memory_gb
         configuration = self.get_plans_for_configuration(
-            [spacing] * dimensions, start, f"{PLANS_NAME}_{name}", math.prod(whole_shape) * self.scans, {}
+            np.broadcast_to(spacing, 3)[-dimensions:].tolist(),
+            start,
+            f"{PLANS_NAME}_{name}",
+            math.prod(whole_shape) * self.scans,
+            {},
         )
         own = {
             "patch_size": list(map(int, configuration["patch_size"])),

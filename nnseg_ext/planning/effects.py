@@ -32,6 +32,8 @@ def refusals(settings: "Settings", given: Collection[str]) -> Iterator[str]:
             reason = f"{network} has no window to set"
         elif name == "deep_supervision" and value and not spec.is_nnunets:
             reason = f"{network} has no deep supervision"
+        elif stage == "final" and name not in ("share", "learning_rate"):
+            reason = "the final training goes on with each network's own settings"
         elif stage not in taught and name in (*PSEUDO_LABEL_KEYS, "consistency_weight"):
             reason = f"the {stage} learns from true labels alone"
         elif (

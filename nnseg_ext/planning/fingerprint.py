@@ -9,7 +9,6 @@ import numpy as np
 from nnseg_ext.data.artifacts import Key, remembered
 from nnseg_ext.data.dataset import Case, Dataset
 from nnseg_ext.data.files import digest
-from nnseg_ext.data.sparse import annotated_slices
 from nnseg_ext.data.volumes import Volume, in_hounsfield_units
 from nnseg_ext.errors import InputError, Problems
 from nnseg_ext.geometry.grid import Grid, bounding_box
@@ -30,7 +29,7 @@ class CaseFacts:
     hounsfield: list[bool]
     annotated_slices: int = 0
     class_voxels: np.ndarray | None = None
-    """The count of each class, the ignored one last."""
+    """The count of each class, the ignored one last. Background for some structures counts as both."""
     intensities: np.ndarray | None = None
     """(channel, sample) from the annotated structures."""
     shapes: dict[int, Shape] = field(default_factory=dict)
@@ -138,7 +137,10 @@ def _measure(dataset: Dataset, case: Case, samples: int) -> CaseFacts:
         :, (labels.voxels[drawn] > 0) & (labels.voxels[drawn] != ignore)
     ]
     intensities = np.random.default_rng(0).choice(values, samples, axis=1) if values.size else None
-    if not (annotated := int(annotated_slices(labels.voxels[box], ignore).sum())):
+    annotation, counts = dataset.annotation(case, labels), dataset.names.count(labels.voxels).sum(axis=0)
+    if annotation.partial:
+        counts[0] += np.count_nonzero(annotation.codes > ignore)
+    if not (annotated := int((annotation.codes[box] != ignore).any(axis=(1, 2)).sum())):
         raise InputError(f"{case.label}: no voxel is annotated. Move its scan to imagesUnlabeled.")
     return CaseFacts(
         case,
@@ -147,9 +149,9 @@ def _measure(dataset: Dataset, case: Case, samples: int) -> CaseFacts:
         content,
         in_hounsfield_units(scan),
         annotated,
-        class_voxels=dataset.names.count(labels.voxels).sum(axis=0),
+        class_voxels=counts,
         intensities=intensities,
-        shapes=measure_shapes(labels, ignore),
+        shapes=measure_shapes(annotation, labels.grid),
     )
 
 

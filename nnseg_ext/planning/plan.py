@@ -43,6 +43,7 @@ def plan(
     spent: float = 0,
     start: Start | None = None,
     trained: Collection[str] | None = None,
+    refit: bool = False,
 ) -> Plans:
     """Plan and preprocess a raw data set.
 
@@ -56,6 +57,7 @@ def plan(
         spent: Seconds of the budget that have gone already.
         start: Trained networks to go on from.
         trained: If those are an earlier round's, the cases that they trained on.
+        refit: End by training on the validation patients too, unless the settings say otherwise.
 
     Returns:
         The plans, which are also in `nnsegPlans.json`.
@@ -82,10 +84,10 @@ def plan(
         spent += 0 if timed_before else TRIAL_SECONDS
         # The first timing stays, or planning again would move every stage by a few steps and so outdate it.
         spent = remembered(records / digest([hardware.name, raw.signature()]), None, lambda: spent)
-        splits = None
+        splits = read_json(folder / SPLITS_FILE) if (folder / SPLITS_FILE).exists() else None
         if trained is not None:
-            earlier = read_json(folder / SPLITS_FILE) if (folder / SPLITS_FILE).exists() else []
-            splits = Cohort.of(fingerprint).grow_splits(earlier, trained, settings.folds)
+            needed = settings.min_validation_patients
+            splits = Cohort.of(fingerprint).grow_splits(splits or [], trained, settings.folds, needed)
         planner = Planner(
             raw,
             fingerprint,
@@ -94,16 +96,17 @@ def plan(
             budget,
             spent,
             start=start,
-            can_validate=not splits or bool(splits[0]["val"]),
+            validation=splits[0]["val"] if splits else None,
+            refits=refit,
         )
         with workspace.activated():
             plans = planner.plan()
         print_table(f"Plans for {raw.folder.name}", ("", "Decision", "Why"), plans.pipeline.decision_rows())
         if start:
             write_starts(start, plans, raw.names, folder)
-        if splits:
+        if trained is not None:
             write_json(folder / SPLITS_FILE, splits)
-        file = write_plans(raw, planner.cohort, plans, folder, settings.folds)
+        file = write_plans(raw, planner.cohort, plans, folder, settings)
         used = {recipe.start for recipe in plans.recipes.values()}
         for weights in (folder / STARTS).glob("*"):
             if weights.stem not in used:
@@ -124,9 +127,9 @@ def describe(raw: Dataset, folder: Path) -> Fingerprint:
     return fingerprint
 
 
-def write_plans(raw: Dataset, cohort: Cohort, plans: Plans, folder: Path, folds: int) -> Path:
+def write_plans(raw: Dataset, cohort: Cohort, plans: Plans, folder: Path, settings: Settings) -> Path:
     """Preprocess for the plans, and write them with their folds."""
-    splits = _splits(folder, cohort, folds) if plans.pipeline.validates else None
+    splits = _splits(folder, cohort, settings) if plans.pipeline.validates else None
     # Without the plans file nothing trains, so preprocessing that was cut short is never used.
     file = folder / f"{plans.name}.json"
     if file.exists() and read_json(file) != plans.to_json():
@@ -148,11 +151,11 @@ def _guarded(folder: Path) -> Output:
     return Output(folder, "plan")
 
 
-def _splits(folder: Path, cohort: Cohort, folds: int) -> list[dict[str, list[str]]]:
+def _splits(folder: Path, cohort: Cohort, settings: Settings) -> list[dict[str, list[str]]]:
     """Folds that exist are kept, as nnU-Net keeps them."""
     file = folder / SPLITS_FILE
     if not file.exists():
-        return cohort.make_splits(folds)
+        return cohort.validation_splits(settings.folds, settings.min_validation_patients)
     splits = read_json(file)
     cohort.check(splits, file)
     used = {case for split in splits for case in (*split["train"], *split["val"])}

@@ -1,6 +1,7 @@
 """From a fingerprint, the hardware and a budget to plans, with a reason for each decision."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -50,8 +51,11 @@ class Planner:
     """The budget is for training and pseudo-labels alone, as a comparison of methods needs."""
     start: Start | None = None
     """Trained networks to go on from."""
-    can_validate: bool = True
-    """False if the networks to go on from have trained on every labelled patient."""
+    validation: list[str] | None = None
+    """The validation cases of fold 0, if the folds are made already."""
+    refits: bool = False
+    """Whether the model ends by training on those too, where the settings do not say."""
+    validates: bool = False
     decisions: list[Decision] = field(default_factory=list)
     experts: list[str] = field(default_factory=list)
     unlabelled: list[CaseFacts] = field(default_factory=list)
@@ -65,8 +69,8 @@ class Planner:
         settings, fingerprint = self.settings, self.fingerprint
         self._decide_method()
         self._explain_start()
-        validates = self._decide_validation()
-        compact, self.experts = self._decide_structures()
+        validates = self.validates = self._decide_validation()
+        compact, maybe_whole, self.experts = self._decide_structures()
 
         wanted = [kind for kind in stage_types() if kind.is_wanted(self)]
         kinds = {kind.section: kind for kind in wanted if kind.section}
@@ -86,9 +90,9 @@ class Planner:
 
         configurations = {}
         for section, kind in kinds.items():
-            for name, entries, recipe in kind.plan(
-                self, settings.section(section), shares[section] * training
-            ):
+            for name, entries, recipe in kind.plan(self, self._given(section), shares[section] * training):
+                if kind.takes_pseudo_labels and self.method.reads:
+                    recipe = recipe.model_copy(update={"unlabelled_share": self.unlabelled_share})
                 configurations[name], self.recipes[name] = entries | {"nnseg": recipe.stored()}, recipe
         self.scheduler.explain_mirroring(self.recipes.values())
         if idle := unused(changed_keys(settings), kinds, self.method, validates):
@@ -105,6 +109,7 @@ class Planner:
             validates=validates,
             unlabelled_limit=len(self.unlabelled),
             largest_component=tuple(compact if settings.largest_component else ()),
+            maybe_whole=tuple(maybe_whole),
             experts=tuple(self.experts),
             class_shares=tuple(fingerprint.class_shares()),
             hounsfield=fingerprint.hounsfield,
@@ -130,7 +135,14 @@ class Planner:
             for case in self.cohort.partial
         )
         return Sizer(
-            self.dataset.folder.name, self.fingerprint, self.hardware, channels, classes, self.start, marginal
+            self.dataset.folder.name,
+            self.fingerprint,
+            self.hardware,
+            channels,
+            classes,
+            self.start,
+            marginal,
+            bool(self.budget),
         )
 
     @cached_property
@@ -145,6 +157,21 @@ class Planner:
     @property
     def method(self) -> MethodSpec:
         return METHODS[self.method_name]
+
+    @property
+    def unlabelled_share(self) -> float:
+        """Of the patches. A scan with pseudo-labels is seen no more often than one with labels."""
+        if self.settings.unlabelled_share or self.method.reads != "pseudo_labels":
+            return self.settings.unlabelled_share or 0.5
+        completed = len(self.cohort.partial) + len(self.unlabelled)
+        return min(round(completed / (completed + len(self.cohort.labelled)), 4), 0.5)
+
+    def _given(self, section: str) -> Any:
+        """A stage's settings. A budget lifts the usual limit on its length, or time would be left over."""
+        given, length = self.settings.section(section), {f"{section}.epochs", f"{section}.steps_per_epoch"}
+        if self.budget and length.isdisjoint(changed_keys(self.settings)):
+            return given.model_copy(update={"epochs": sys.maxsize})
+        return given
 
     def decide(self, topic: str, choice: str, reason: str) -> None:
         self.decisions.append(Decision(topic=topic, choice=choice, reason=reason))
@@ -182,29 +209,37 @@ class Planner:
         self.decide("start", f"the weights, sizes and normalisation of {start.title}", reason)
 
     def _decide_validation(self) -> bool:
-        patients, needed = len(self.cohort.patients), self.settings.min_validation_patients
+        cohort, settings = self.cohort, self.settings
+        patients, needed, cases = len(cohort.patients), settings.min_validation_patients, self.validation
         if patients < needed:
             reason = f"{patients} labelled patients are too few to spare one (that takes {needed})"
-            self.decide("validation", "none: all cases train, and every planned stage is kept", reason)
-        elif not self.can_validate:
-            self.decide(
-                "validation",
-                "none: all cases train, and every planned stage is kept",
-                "earlier rounds trained on every patient",
-            )
-        else:
+        elif cohort.can_score(
+            cohort.validation_splits(settings.folds, needed)[0]["val"] if cases is None else cases
+        ):
             self.decide(
                 "validation", "held-out patients choose what is kept", f"{patients} labelled patients"
             )
-        return patients >= needed and self.can_validate
+            return True
+        elif not any(any(own.values()) for own in cohort.outlines.values()):
+            reason = "strokes cannot score a result, as false structures lie where nobody drew"
+        elif cases == []:
+            reason = "every patient has trained in an earlier round, or cannot be spared"
+        else:
+            reason = "the patients that can be spared have too few slices to tell anything"
+        self.decide("validation", "none: all cases train, and every planned stage is kept", reason)
+        return False
 
-    def _decide_structures(self) -> tuple[list[str], list[str]]:
-        """The structures that are one piece in a stable place, and those of them that get an expert."""
+    def _decide_structures(self) -> tuple[list[str], list[str], list[str]]:
+        """The structures that are one piece in a stable place, that may be, and that get an expert."""
         names, settings = self.dataset.names, self.settings
         shapes = [facts.shapes for facts in self.fingerprint.labelled]
         verdicts = {name: judge(label, shapes) for name, label in names.classes.items()}
         compact = [name for name, verdict in verdicts.items() if verdict.compact]
         reasons = {name: verdict.reason for name, verdict in verdicts.items()}
+        asks = (
+            self.method.reads == "pseudo_labels" and settings.largest_component and settings.compact is None
+        )
+        maybe_whole = [name for name, verdict in verdicts.items() if verdict.maybe_whole and asks]
         if settings.compact is not None:
             compact, reasons = names.select(settings.compact), dict.fromkeys(reasons, "set by you")
         experts = compact if settings.experts is None else names.select(settings.experts)
@@ -220,15 +255,18 @@ class Planner:
         for name, reason in reasons.items():
             rules = ["atlas", "expert"] if name in experts else []
             rules += ["largest component"] if name in compact and settings.largest_component else []
+            rules += ["largest component, if its completed labels are one piece"] * (name in maybe_whole)
             groups.setdefault(
                 (", ".join(rules) or "no atlas, expert or largest component", reason), []
             ).append(name)
         for (choice, reason), members in groups.items():
             self.decide("structures", f"{', '.join(members)}: {choice}", reason)
-        return compact, experts
+        return compact, maybe_whole, experts
 
     def _decide_shares(self, kinds: dict[str, type["Stage"]]) -> dict[str, float]:
-        shares = {section: self.settings.section(section).share for section in kinds}
+        shares = {
+            section: kind.share(self, self.settings.section(section)) for section, kind in kinds.items()
+        }
         if (
             self.start
             and self.experts

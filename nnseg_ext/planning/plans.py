@@ -19,6 +19,8 @@ FORMAT_VERSION = 1
 # The stages that others refer to.
 TEACHER, PSEUDO_LABELS, ISOTROPIC, LOCATOR = "2d", "pseudo-labels", "3d_iso", "3d_locator"
 TEACHER_3D = "3d_teacher"
+# Before a configuration's name: the same network, after it has trained on the validation patients too.
+FINAL_PREFIX = "final_"
 
 
 class Recipe(Training):
@@ -82,6 +84,8 @@ class Pipeline(Strict):
     unlabelled_limit: int
     """How many unlabelled scans the method uses."""
     largest_component: tuple[str, ...]
+    maybe_whole: tuple[str, ...] = ()
+    """These get that rule too if their completed labels are one piece, which no label shows."""
     experts: tuple[str, ...]
     class_shares: tuple[float, ...]
     hounsfield: tuple[bool, ...]
@@ -158,4 +162,8 @@ class Plans:
         return content
 
     def expert_configuration(self, organ: str) -> str:
-        return {own.expert.organ: name for name, own in self.configurations.items() if own.expert}[organ]
+        return {
+            own.expert.organ: name.removeprefix(FINAL_PREFIX)
+            for name, own in self.configurations.items()
+            if own.expert
+        }[organ]

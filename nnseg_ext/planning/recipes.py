@@ -4,14 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from nnseg_ext.planning.plans import Recipe
 from nnseg_ext.planning.settings import Optimizer, StageSettings, Training
 
-# nnU-Net's SGD and mirroring pay off over long runs. In short ones Muon without mirroring learns far more.
-LONG_RUN_STEPS = 25_000
+# The steps of a short run and of nnU-Net's. Between them, learning rates fall evenly on a log scale.
+RUN_STEPS = (5_000, 250_000)
 MIN_EPOCHS = 10
 # Slices turned upside down are as costly to learn as mirrored ones, and have left and right swapped.
-SMALL_ROTATION = 30
+ROTATION, NARROW_ROTATION = 30, 15
 
 Start = Literal["random", "transformer", "imagenet", "generalist"]
 """`transformer` is random weights too, in a network that a U-Net's rate would derail."""
@@ -53,13 +55,16 @@ def make_recipe(
         epochs = min(epochs, steps, max(math.ceil(steps / per_epoch), MIN_EPOCHS))
         per_epoch = steps // epochs
 
-    is_long = epochs * per_epoch >= LONG_RUN_STEPS
-    usual: Optimizer = "sgd" if is_long else "muon" if start == "random" else "adamw"
+    def by_length(short: float, long: float) -> float:
+        log_rate = np.interp(math.log(epochs * per_epoch), np.log(RUN_STEPS), np.log([short, long]))
+        return float(f"{math.exp(log_rate):.3g}")
+
+    usual: Optimizer = "muon" if start == "random" else "adamw"
     optimizer = given.optimizer or (parent.optimizer if parent else usual)
     rates = (MUON_RATES if optimizer == "muon" else ADAM_RATES)[start]
-    rate = given.learning_rate or (SGD_RATES[start] if optimizer == "sgd" else rates[is_long])
-    fast_head = new_head and optimizer != "sgd" and not is_long and given.learning_rate is None
-    mirror = given.mirror if given.mirror is not None else bool(parent.mirror_axes) if parent else is_long
+    rate = given.learning_rate or (SGD_RATES[start] if optimizer == "sgd" else by_length(*rates))
+    fast_head = new_head and optimizer != "sgd" and given.learning_rate is None
+    mirror = given.mirror if given.mirror is not None else bool(parent and parent.mirror_axes)
     training = given.model_dump(include=set(Training.model_fields))
     if parent and parent.distort == "strong" and "distort" not in given.model_fields_set:
         training["distort"] = "strong"
@@ -69,9 +74,10 @@ def make_recipe(
         steps_per_epoch=per_epoch,
         optimizer=optimizer,
         learning_rate=rate,
-        head_learning_rate=given.head_learning_rate or (NEW_HEAD_RATE if fast_head else rate),
+        head_learning_rate=given.head_learning_rate
+        or (by_length(NEW_HEAD_RATE, rates[1]) if fast_head else rate),
         mirror_axes=tuple(range(len(patch) - sided)) if mirror else (),
-        max_rotation=min(_nnunet_rotation(patch), 180 if is_long and not sided else SMALL_ROTATION),
+        max_rotation=NARROW_ROTATION if len(patch) == 2 and max(patch) > 1.5 * min(patch) else ROTATION,
         deep_supervision=deep_supervision,
         expected_seconds=round(epochs * per_epoch * step_seconds, 1),
     )
@@ -80,9 +86,3 @@ def make_recipe(
 def is_flat(patch: Sequence[int]) -> bool:
     """nnU-Net turns and scales such a 3D patch within its slices only."""
     return len(patch) == 3 and max(patch) > 3 * patch[0]
-
-
-def _nnunet_rotation(patch: Sequence[int]) -> float:
-    if len(patch) == 2:
-        return 15 if max(patch) > 1.5 * min(patch) else 180
-    return 180 if is_flat(patch) else 30

@@ -90,7 +90,7 @@ class Scheduler:
             else " from ImageNet"
         )
         choice = (
-            f"{network_name(own)}{origin}, {own.spacing[0]:g} mm, "
+            f"{network_name(own)}{origin}, {own.resolution}, "
             f"patch {' x '.join(map(str, own.patch_size))}, width {own.width}, batch {own.batch_size}; "
             f"{recipe.summary}"
         )
@@ -99,7 +99,7 @@ class Scheduler:
 
     def explain_mirroring(self, recipes: Iterable[Recipe]) -> None:
         if not any(recipe.mirror_axes for recipe in recipes):
-            self.decide("mirroring", "none", "it pays off in long runs only, unless set")
+            self.decide("mirroring", "none", "it slows learning and prediction, unless set")
         elif self.sided:
             self.decide(
                 "mirroring", "never left to right, and small turns", f"{', '.join(self.sided)} have a side"

@@ -123,6 +123,8 @@ class Settings(Strict):
     tile_step: Annotated[float, Field(gt=0, le=1)]
     spacing: Spacing | None = None
     method: MethodName | None = None
+    unlabelled_share: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    refit: bool | None = None
     refine: bool = False
     atlas: bool = True
     largest_component: bool = True

@@ -29,6 +29,14 @@ UNET_LADDER = (
     (NNUNET_WIDTH, 96**3, 6000),
     (NNUNET_WIDTH, math.inf, 10_000),
 )
+# What more time buys after that: base features, the share of a scan that a patch must show, and steps.
+LARGE_LADDER = (
+    (NNUNET_WIDTH, 0.025, 30_000),
+    (NNUNET_WIDTH, 0.0125, 60_000),
+    (NNUNET_WIDTH, 0, 120_000),
+    (48, 0, 250_000),
+    (64, 0, 250_000),
+)
 # Slice edge in pixels, batch, and steps as above.
 SWIN_LADDER = ((64, 4, 0), (96, 4, 400), (128, 4, 600), (224, 4, 1000), (224, 12, 4000), (448, 12, 10_000))
 # A 2D U-Net gets the voxels of two 3D patches, in this many slices or, if they are small, more.
@@ -84,6 +92,7 @@ class Sizer:
     start: Start | None = None
     marginal: bool = False
     """Whether the loss must pass over structures that were not drawn, which takes more memory."""
+    budgeted: bool = False
 
     def choose(
         self, name: str, given: NetworkSettings, spacing: float | None, rungs: Rungs, seconds: float
@@ -117,10 +126,17 @@ class Sizer:
         planner = self._planner
         if spec.layout == "residual":
             planner = ResidualPlanner(self.dataset_name, self.fingerprint, self.hardware.memory_gb)
-        for rung_width, voxels, steps in UNET_LADDER:
+        ladder = [(width, voxels, MIN_PATCH_VIEW, steps) for width, voxels, steps in UNET_LADDER]
+        ladder += [(width, math.inf, view, steps) for width, view, steps in LARGE_LADDER]
+        keeps_slices = spec.is_nnunets and spec.dimensions == 3 and not any(self.fingerprint.hounsfield)
+        for rung_width, voxels, view, steps in ladder:
+            # Without a budget, a run is as large as nnU-Net's.
+            if rung_width > NNUNET_WIDTH and not (spec.is_nnunets and self.budgeted):
+                return
             width, size = given.width or rung_width, given.patch or voxels
-            mm = spacing or self._spacing(size, MIN_PATCH_VIEW, native)
-            configuration = planner.unet(name, mm, width, size)
+            mm = spacing or self._spacing(size, view, native)
+            grid = self._along_slices(mm) if keeps_slices and not spacing else mm
+            configuration = planner.unet(name, grid, width, size)
             patch, batch = configuration.patch_size, configuration.batch_size if size == math.inf else 2
             if isinstance(spec.layout, Unpadded):
                 configuration = planner.own(name, given.network, mm, width, given.patch or spec.layout.patch)
@@ -177,6 +193,14 @@ class Sizer:
     def _spacing(self, size: float | Sequence[int], view: float, finest: float) -> float:
         voxels = math.prod(size) if isinstance(size, Sequence) else min(size, 128**3)
         return round(max(finest, float(np.cbrt(view * self.fingerprint.extent.prod() / voxels))), 2)
+
+    def _along_slices(self, edge: float) -> list[float]:
+        """Voxels as large as that cube, but no thinner than the slices, for more detail within those."""
+        native = self.fingerprint.spacing
+        # The finest axes get one common edge, and those that are coarser already stay as they are.
+        thickest = np.sort(native)[::-1]
+        common = min((edge**3 / thickest[:kept].prod()) ** (1 / (3 - kept)) for kept in range(3))
+        return np.maximum(native, common).round(2).tolist()
 
     def _slice_rungs(
         self, name: str, section: str, given: Pretrained, sizes: Sizes, spacing: float | None

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 
 from nnunetv2.utilities.crossval_split import generate_crossval_split
 from scipy.cluster.hierarchy import DisjointSet
@@ -18,6 +19,9 @@ PATIENTS_FILE = f"{PLANS_NAME}_patients.json"
 # nnU-Net's own, so that both give the same folds where each patient has one scan.
 SPLIT_SEED = 12345
 
+# Validation tells nothing where most structures are outlined on fewer slices.
+MIN_VALIDATION_SLICES = 4
+
 FoldName = int | str
 
 
@@ -30,6 +34,8 @@ class Cohort:
     """The labelled cases with unannotated voxels or structures."""
     sparse: list[str]
     """Those of them with unannotated voxels."""
+    outlines: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By labelled case and class, on how many slices it is outlined. Strokes outline nothing."""
 
     @classmethod
     def of(cls, fingerprint: Fingerprint) -> "Cohort":
@@ -53,6 +59,10 @@ class Cohort:
             },
             partial=[facts.case.name for facts in fingerprint.labelled if not facts.complete],
             sparse=[facts.case.name for facts in fingerprint.labelled if facts.sparse],
+            outlines={
+                facts.case.name: {str(label): shape.slices for label, shape in facts.shapes.items()}
+                for facts in fingerprint.labelled
+            },
         )
 
     @property
@@ -68,10 +78,40 @@ class Cohort:
             for split in generate_crossval_split(self.patients, SPLIT_SEED, min(folds, len(self.patients)))
         ]
 
+    def validation_splits(self, folds: int, min_patients: int) -> list[dict[str, list[str]]]:
+        """nnU-Net's folds, unless patients differ in how much of them is drawn."""
+        if not self.sparse:
+            return self.make_splits(folds)
+        return self.grow_splits([], (), min(folds, len(self.patients)), min_patients)
+
+    def can_score(self, cases: Collection[str]) -> bool:
+        """Whether these cases outline enough to choose between networks."""
+        if not cases or not set(cases) <= set(self.sparse):
+            return bool(cases)
+        own = self._outlined(cases)
+        return median(own[label] for label in self._outlined(self.labelled) or [""]) >= MIN_VALIDATION_SLICES
+
+    def _outlined(self, cases: Collection[str]) -> Counter[str]:
+        return sum((Counter(self.outlines.get(case, {})) for case in cases), Counter())
+
     def grow_splits(
-        self, earlier: list[dict[str, list[str]]], trained: Collection[str], folds: int
+        self, earlier: list[dict[str, list[str]]], trained: Collection[str], folds: int, min_patients: int = 0
     ) -> list[dict[str, list[str]]]:
-        """Patients keep their folds, and a new one joins the smallest. None that `trained` joins fold 0."""
+        """Patients keep their folds, and a new one joins the smallest that it may.
+
+        Fold 0 takes those that show the most structures, but none that has `trained` or that training cannot
+        spare. Whole scans can be spared from `min_patients` of them on. Strokes validate in no fold.
+        """
+        cases = {patient: list[str]() for patient in self.patients}
+        for case, patient in self.labelled.items():
+            cases[patient].append(case)
+        outlined = {patient: self._outlined(own) for patient, own in cases.items()}
+        whole = {patient for case, patient in self.labelled.items() if case not in self.sparse}
+        fair_share = sum(own.total() for own in outlined.values()) / folds
+
+        def is_spare(patient: str) -> bool:
+            return len(whole) >= min_patients if patient in whole else outlined[patient].total() <= fair_share
+
         seen = {self.labelled[case] for case in trained if case in self.labelled}
         homes = {
             self.labelled[case]: fold
@@ -81,15 +121,16 @@ class Cohort:
         }
         homes = {patient: fold for patient, fold in homes.items() if fold or patient not in seen}
         numbers = range(max(folds, len(earlier)))
-        for patient in sorted(self.patients, key=seen.__contains__, reverse=True):
-            if patient not in homes:
-                homes[patient] = min(numbers[patient in seen :], key=Counter(homes.values()).__getitem__)
+        for patient in sorted(cases, key=lambda own: (own in seen, len(outlined[own])), reverse=True):
+            if patient not in homes and (patient in whole or outlined[patient]):
+                allowed = numbers[patient in seen or not is_spare(patient) :]
+                homes[patient] = min(allowed, key=Counter(homes.values()).__getitem__)
         return [
             {
                 role: [
                     case
                     for case, patient in self.labelled.items()
-                    if (homes[patient] == fold) == (role == "val")
+                    if (homes.get(patient) == fold) == (role == "val")
                 ]
                 for role in ("train", "val")
             }

@@ -9,10 +9,11 @@ from statistics import fmean
 import numpy as np
 from scipy import ndimage
 
-from nnseg_ext.data.volumes import Volume
+from nnseg_ext.data.annotation import Annotation
 from nnseg_ext.geometry.components import class_boxes, largest_component
+from nnseg_ext.geometry.grid import Grid
 
-# Shares of a structure that its largest piece must hold: in 3D, and on its axial slices. A winding tube
+# Shares of a structure that its largest piece must hold: in 3D, and on its slices. A winding tube
 # can pass the first but not the second, which is also all that sparse labels can show.
 WHOLE_IN_3D, WHOLE_IN_SLICES = 0.95, 0.8
 # How far its centre may wander between patients, as a share of its own diagonal.
@@ -29,8 +30,11 @@ class Shape:
     extent: np.ndarray
     """(z, y, x) in mm."""
     width: float
-    """The root of its mean area on the axial slices that show it, in mm. Sparse labels tell it too."""
-    whole_in_slices: float
+    """The root of its mean area on the slices that show it, in mm. Strokes give a guess from their reach."""
+    slices: int
+    """How many show its outline."""
+    whole_in_slices: float | None
+    """None where it has strokes only."""
     whole_in_3d: float | None
     """None where part of the case is not annotated."""
 
@@ -39,27 +43,43 @@ class Shape:
 class Verdict:
     compact: bool
     reason: str
+    maybe_whole: bool = False
+    """Whether only completed labels can tell if it is one piece."""
 
 
-def measure_shapes(labels: Volume, ignore: int) -> dict[int, Shape]:
-    spacing = np.array(labels.grid.spacing)
-    complete = labels.voxels.max() != ignore
+def measure_shapes(annotation: Annotation, grid: Grid) -> dict[int, Shape]:
+    classes, spacing, seen = annotation.classes, np.array(grid.spacing), annotation.whole_slices()
+    complete = classes.max() != annotation.ignore
     shapes = {}
-    for label, box in class_boxes(labels.voxels).items():
-        if label == ignore:
+    for label, box in class_boxes(classes).items():
+        if label == annotation.ignore:
             continue
-        mask = labels.voxels[box] == label
-        drawn = np.flatnonzero(mask.any(axis=(1, 2)))
-        sample = mask[drawn[:: -(-len(drawn) // SLICES_SAMPLED)]]
+        mask = classes[box] == label
+        sections = [
+            (plane, np.delete(spacing, axis).prod())
+            for axis in range(3)
+            for plane, is_seen in zip(np.moveaxis(mask, axis, 0), seen[axis][box[axis], label], strict=True)
+            if is_seen and plane.any()
+        ]
         centre = np.add(ndimage.center_of_mass(mask.sum(axis=0)), [box[1].start, box[2].start])
+        extent, whole_in_slices = mask.shape * spacing, None
+        if sample := [plane for plane, _ in sections[:: max(-(-len(sections) // SLICES_SAMPLED), 1)]]:
+            largest = sum(largest_component(plane).sum() for plane in sample)
+            whole_in_slices = float(largest / sum(plane.sum() for plane in sample))
         shapes[label] = Shape(
-            centre=(centre - np.array(labels.grid.shape[1:]) / 2) * spacing[1:],
-            extent=mask.shape * spacing,
-            width=float(np.sqrt(mask.sum() / len(drawn) * spacing[1:].prod())),
-            whole_in_slices=float(sum(largest_component(plane).sum() for plane in sample) / sample.sum()),
+            centre=(centre - np.array(grid.shape[1:]) / 2) * spacing[1:],
+            extent=extent,
+            width=fmean([plane.sum() * area for plane, area in sections] or [extent[1:].prod()]) ** 0.5,
+            slices=len(sections),
+            whole_in_slices=whole_in_slices,
             whole_in_3d=float(largest_component(mask).sum() / mask.sum()) if complete else None,
         )
     return shapes
+
+
+def is_one_piece(shares: Sequence[float]) -> bool:
+    """From the share of a structure that its largest piece holds, in each of some cases."""
+    return bool(shares) and float(np.percentile(shares, 10)) >= WHOLE_IN_3D
 
 
 def mirrored_pairs(cases: Sequence[dict[int, Shape]]) -> set[int]:
@@ -79,10 +99,8 @@ def judge(label: int, cases: Sequence[dict[int, Shape]]) -> Verdict:
         return Verdict(False, "never annotated")
     shapes = [case[label] for case in present]
     in_3d = [shape.whole_in_3d for shape in shapes if shape.whole_in_3d is not None]
-    if in_3d and (share := float(np.percentile(in_3d, 10))) < WHOLE_IN_3D:
-        return Verdict(False, f"in several pieces: the largest holds as little as {share:.0%}")
-    if (share := fmean(shape.whole_in_slices for shape in shapes)) < WHOLE_IN_SLICES:
-        return Verdict(False, f"in several pieces on axial slices: the largest holds {share:.0%}")
+    if in_3d and not is_one_piece(in_3d):
+        return Verdict(False, f"in several pieces: the largest holds as little as {min(in_3d):.0%}")
 
     # Patients lie differently on the table, so any other structure may serve as the landmark.
     landmarks = set.intersection(*(set(case) for case in present)) - {label}
@@ -92,4 +110,8 @@ def judge(label: int, cases: Sequence[dict[int, Shape]]) -> Verdict:
     # Sparse labels often show just a tip of a small structure, so the larger views tell its size.
     if spread > STABLE_SPREAD * np.percentile([np.linalg.norm(shape.extent[1:]) for shape in shapes], 90):
         return Verdict(False, f"in no stable place: its centre varies by {spread:.0f} mm")
+    if not (in_slices := [shape.whole_in_slices for shape in shapes if shape.whole_in_slices is not None]):
+        return Verdict(False, "strokes cannot show whether it is one piece", maybe_whole=True)
+    if (share := fmean(in_slices)) < WHOLE_IN_SLICES:
+        return Verdict(False, f"in several pieces on its slices: the largest holds {share:.0%}", not in_3d)
     return Verdict(True, "one piece in a stable place")

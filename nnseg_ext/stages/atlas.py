@@ -62,7 +62,7 @@ class OrganAtlas(Stage):
                 label: organ for label, organ in organs_of(case, labels).items() if label not in undrawn
             }
             cases.append(AtlasCase(voting, located, trusted=name in complete))
-        spacing, slack = (fold.plans.configurations[name].spacing[0] for name in (ISOTROPIC, LOCATOR))
+        spacing, slack = (fold.plans.configurations[name].voxel_edge for name in (ISOTROPIC, LOCATOR))
         return build_atlas(cases, spacing, slack)
 
     def report(self, device: torch.device) -> Section | None:

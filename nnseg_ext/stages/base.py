@@ -80,8 +80,13 @@ class Stage:
         return True
 
     @classmethod
+    def share(cls, planner: Planner, given: Any) -> float:
+        """Of the budget, before all are scaled to add up to 1. `given` is its section."""
+        return given.share
+
+    @classmethod
     def size(cls, planner: Planner, given: Any, seconds: float) -> Sized:
-        """Its network and grid for about that long. By default the generalist's. `given` is its section."""
+        """Its network and grid for about that long. By default the generalist's."""
         return planner.sized["student"]
 
     @classmethod

@@ -50,9 +50,7 @@ class Classical(Stage):
     @classmethod
     def plan(cls, planner: Planner, given: StudentSettings, seconds: float) -> Planned:
         size = planner.sized["student"]
-        planner.decide(
-            "atlases", f"{size.configuration.spacing[0]:g} mm", "the spacing that a network would get"
-        )
+        planner.decide("atlases", size.configuration.resolution, "the spacing that a network would get")
         recipe = planner.scheduler.network(ISOTROPIC, given, size, seconds, patches=1)
         yield (
             ISOTROPIC,
@@ -82,7 +80,7 @@ class Classical(Stage):
             cases.append(AtlasCase(organs, organs, trusted=True))
             for label, voxels in case.structures.items():
                 intensities[label].append(image[tuple(voxels.T)])
-        spacing = fold.plans.configurations[ISOTROPIC].spacing[0]
+        spacing = fold.plans.configurations[ISOTROPIC].voxel_edge
         usual = {
             label: np.array([np.median(values := np.concatenate(samples)), max(values.std(), MIN_DEVIATION)])
             for label, samples in intensities.items()
@@ -118,4 +116,5 @@ class AtlasLabeller:
         if receive:
             for label, name in wanted.items():
                 receive(name, spread((claim for claim in claims if claim.label == label), frame.scan_shape))
-        return Labelling(fuse(Labelling.empty(frame.scan_shape), (), claims))
+        fuse(result := Labelling.empty(frame.scan_shape), (), claims)
+        return result

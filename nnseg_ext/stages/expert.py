@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 # An organ that is fewer of the generalist's voxels wide gains from a finer grid. Wider ones do not.
 NARROW_VOXELS = 20
 ZOOM = 1.5
-# In mm. Zooming in on a finer generalist gains nothing, and would slow prediction where it is slowest.
+# In mm. Below it, a grid that is finer than the scans' own gains nothing.
 COARSE_SPACING = 2.5
 # With fewer steps, an expert does not get used to the finer grid.
 ZOOM_STEPS = 60
@@ -76,7 +76,7 @@ class OrganExpert(NetworkStage):
         size, names = planner.sized[cls.title], planner.dataset.names
         labels, spacing = (
             {organ: names.classes[organ] for organ in planner.experts},
-            size.configuration.spacing[0],
+            size.configuration.spacing[-1],
         )
         trained = {
             organ: found.configuration
@@ -85,10 +85,10 @@ class OrganExpert(NetworkStage):
         }
         if trained and not given.zoom:
             # A shorter round would else give up the finer grid that the experts know.
-            finest = min(own.spacing[0] for own in trained.values())
+            finest = min(own.spacing[-1] for own in trained.values())
             given = given.model_copy(update={"zoom": round(spacing / finest, 1)})
         for group in group_experts(labels, planner.fingerprint, spacing, given, seconds / size.speed.step):
-            entries, recipes = _zoomed(size.configuration, group.zoom), []
+            entries, recipes = _zoomed(size.configuration, group.zoom, planner.fingerprint), []
             own = size.updated(**entries)
             for organ in group.organs:
                 expert = Expert(organ=organ, label=labels[organ], start=given.start)
@@ -157,7 +157,7 @@ class OrganExpert(NetworkStage):
         return self._focused(patches)
 
     def validation_patches(self, trainer: StageTrainer) -> Patches:
-        return self._focused(super().validation_patches(trainer))
+        return self._focused(trainer.patches(self.fold.split.validation))
 
     def validated_classes(self) -> list[int]:
         return [self.expert.label]
@@ -213,20 +213,30 @@ def group_experts(
     wide = [name for name in labels if name not in narrow]
     share = 1 / (NARROW_TIME * len(narrow) + len(wide))
     full_length = math.inf if given.steps_per_epoch == "pass" else given.epochs * given.steps_per_epoch
-    pays = spacing >= COARSE_SPACING and min(NARROW_TIME * share * steps, full_length) >= ZOOM_STEPS
+    has_more = spacing >= min(COARSE_SPACING, ZOOM * fingerprint.spacing.min())
+    pays = has_more and min(NARROW_TIME * share * steps, full_length) >= ZOOM_STEPS
     if (zoom := given.zoom or (ZOOM if pays else 1)) == 1:
         return [Group(list(labels), 1, 1 / len(labels))]
     return [each for each in (Group(narrow, zoom, NARROW_TIME * share), Group(wide, 1, share)) if each.organs]
 
 
-def _zoomed(generalist: Configuration, zoom: float) -> dict[str, Any]:
+def _zoomed(generalist: Configuration, zoom: float, fingerprint: Fingerprint) -> dict[str, Any]:
     """What an expert's configuration adds to the generalist's, for the same patch on a finer grid."""
     if zoom == 1:
         return {}
+    # Thick slices have nothing between them.
+    zooms = [
+        1 if min(generalist.spacing) < mm <= 1.01 * native else zoom
+        for mm, native in zip(
+            generalist.spacing, fingerprint.spacing[-len(generalist.spacing) :], strict=True
+        )
+    ]
     return {
         "data_identifier": f"{PLANS_NAME}_{ISOTROPIC}_zoomed",
-        "spacing": [round(mm / zoom, 2) for mm in generalist.spacing],
-        "median_image_size_in_voxels": [round(n * zoom) for n in generalist.median_image_size_in_voxels],
+        "spacing": [round(mm / own, 2) for mm, own in zip(generalist.spacing, zooms, strict=True)],
+        "median_image_size_in_voxels": [
+            round(n) for n in np.multiply(generalist.median_image_size_in_voxels, zooms)
+        ],
     }
 
 
@@ -251,7 +261,7 @@ def _explain(
 ) -> None:
     longest = max(recipes, key=lambda recipe: recipe.steps)
     start = "their trained weights" if all(recipe.start for recipe in recipes) else _STARTS[given.start]
-    choice = f"{', '.join(group.organs)}: {size.configuration.spacing[0]:g} mm, from {start}"
+    choice = f"{', '.join(group.organs)}: {size.configuration.resolution}, from {start}"
     choice += "" if longest.pseudo_weight else ", on true labels alone"
     reason = f"under {NARROW_VOXELS} of the generalist's voxels wide; " if group.zoom > 1 else ""
     reason += f"{format_duration(sum(recipe.expected_seconds for recipe in recipes))} in all"

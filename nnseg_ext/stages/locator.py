@@ -37,7 +37,7 @@ class Locator(NetworkStage):
 
     @classmethod
     def size(cls, planner: Planner, given: LocatorSettings, seconds: float) -> Sized:
-        finest = 2 * min(planner.sized["student"].configuration.spacing)
+        finest = 2 * planner.sized["student"].configuration.voxel_edge
         rungs = planner.sizer.unet_rungs(LOCATOR, given, given.spacing, LADDER, MIN_VIEW, finest)
         return with_room_for_unlabelled(
             planner, planner.sizer.choose(LOCATOR, given, given.spacing, rungs, seconds)

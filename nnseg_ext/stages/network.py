@@ -106,9 +106,14 @@ class NetworkStage(Stage):
     def _imagenet(self) -> str | None:
         return NETWORKS[network_name(self.fold.plans.configurations[self.name]) or ""].imagenet
 
+    @property
+    def training_cases(self) -> list[str]:
+        """Those with true labels."""
+        return self.fold.split.train
+
     def training_patches(self, trainer: StageTrainer) -> Patches:
         split, store = self.fold.split, trainer.store
-        patches, cases = trainer.patches(split.train), split.pseudo_labelled
+        patches, cases = trainer.patches(trainer.stage.training_cases), split.pseudo_labelled
         if not (self.method.reads and cases):
             return patches
         if self.method.reads == "scans":
@@ -120,7 +125,7 @@ class NetworkStage(Stage):
         trainer.wait_for_all()
         return patches.beside(cases, partial(labels.read, store=store))
 
-    def validation_patches(self, trainer: StageTrainer) -> Patches:
+    def validation_patches(self, trainer: StageTrainer) -> Patches | None:
         return trainer.patches(self.fold.split.validation)
 
     def validated_classes(self) -> list[int]:
@@ -178,7 +183,7 @@ class NetworkStage(Stage):
     def key(self, version: int = PROVENANCE_VERSION) -> Key:
         """As that version of a checkpoint's provenance has it."""
         dataset, split = self.fold.dataset, self.fold.split
-        cases = split.train + (split.validation if self.recipe.patience else [])
+        cases = self.training_cases + (split.validation if self.recipe.patience else [])
         cases += split.unlabelled if self.is_taught or self.method.reads else []
         signatures = dataset.case_signatures if version > 1 else dataset.version_1_signatures
         own = {

@@ -99,7 +99,12 @@ class PseudoLabels(Stage):
         )
 
     def identity(self) -> Any:
-        return self.fold.plans.pipeline.unlabelled_limit, self.fold.plans.pipeline.largest_component
+        pipeline = self.fold.plans.pipeline
+        return pipeline.unlabelled_limit, pipeline.largest_component, *pipeline.maybe_whole
+
+    def compact(self, device: torch.device) -> list[str]:
+        """The structures that are one piece, by their labels or by their completed ones."""
+        return Teachers(self.fold, device).compact
 
     def result(self) -> dict[str, Any]:
         edits = self.files.edits(self.fold.split.pseudo_labelled)
@@ -165,6 +170,10 @@ class PseudoLabels(Stage):
             "structures. One that it did not find counts as 1. These scans gain most from being labelled or "
             "corrected."
         )
+        if TEACHER_3D in self.needs and self.fold.split.validation:
+            weights = zip(dataset.names.structures, Teachers(self.fold, device).weights, strict=True)
+            listed = ", ".join(f"{name} {weight:g}" for name, weight in weights)
+            note += f" The 2D teacher's weight beside the 3D one's, as validation chose it: {listed}."
         header = ["Case", "Least sure of", "Not found", "Doubt"]
         return Section("Pseudo-labels most in doubt", note, header, rows, 3, views) if rows else None
 
@@ -189,7 +198,7 @@ class PseudoLabels(Stage):
             annotation = dataset.annotation(dataset.cases[case])
             classes, drawn = annotation.completed(classes), annotation.codes
         # True slices join a structure's components, and tell which of them is real.
-        compact = [dataset.names.classes[name] for name in self.fold.plans.pipeline.largest_component]
+        compact = [dataset.names.classes[name] for name in teacher.compact]
         keep_largest_components(classes, compact, drawn, [round(GAP_MM / mm) for mm in scan.grid.spacing])
         found = (classes > 0) & (classes == labelling.classes)
         assert labelling.probability is not None

@@ -13,7 +13,6 @@ from nnseg_ext.networks.catalogue import NETWORKS, is_nnunets
 from nnseg_ext.networks.configuration import Configuration
 from nnseg_ext.planning.catalogue import METHODS, MethodSpec
 from nnseg_ext.planning.plans import ISOTROPIC, TEACHER, TEACHER_3D
-from nnseg_ext.planning.recipes import LONG_RUN_STEPS
 from nnseg_ext.planning.settings import (
     Pretrained,
     networks_for,
@@ -142,14 +141,10 @@ def with_room_for_unlabelled(planner: Planner, size: Sized) -> Sized:
 
 
 def _deform_more(planner: Planner, given: StudentSettings, own: Configuration, recipe: Recipe) -> Recipe:
-    patches = recipe.steps * own.batch_size / (2 if planner.method.reads else 1)
+    patches = recipe.steps * own.batch_size * (1 - planner.unlabelled_share if planner.method.reads else 1)
     view = np.multiply(own.patch_size, own.spacing)
     views = patches / sum(np.maximum(facts.extent / view, 1).prod() for facts in planner.fingerprint.labelled)
-    if (
-        "distort" in given.model_fields_set
-        or views < STRONG_DEFORMATION_VIEWS
-        or recipe.steps >= LONG_RUN_STEPS
-    ):
+    if "distort" in given.model_fields_set or views < STRONG_DEFORMATION_VIEWS:
         return recipe
     planner.decide(
         "augmentation", "stronger elastic deformation", f"each labelled scan is seen about {views:.0f} times"

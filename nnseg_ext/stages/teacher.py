@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Annotated
 
 from nnseg_ext.networks.catalogue import NETWORKS, network_name
@@ -10,6 +11,7 @@ from nnseg_ext.planning.settings import (
     Edge,
     Pretrained,
     Spacing,
+    changed_keys,
     networks_for,
 )
 from nnseg_ext.stages.base import Planned
@@ -37,6 +39,12 @@ class Teacher(NetworkStage):
         """Imported pseudo-labels take its place as far as they go."""
         cases = [*planner.cohort.partial, *planner.cohort.unlabelled]
         return planner.method.reads == "pseudo_labels" and any(map(planner.dataset.needs_teacher, cases))
+
+    @classmethod
+    def share(cls, planner: Planner, given: TeacherSettings) -> float:
+        """It is worth less time where its labels fill less of a batch."""
+        fixed = f"{cls.section}.share" in changed_keys(planner.settings)
+        return given.share * (1 if fixed else math.sqrt(2 * planner.unlabelled_share))
 
     @classmethod
     def size(cls, planner: Planner, given: TeacherSettings, seconds: float) -> Sized:

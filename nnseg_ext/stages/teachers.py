@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,11 +14,12 @@ from nnseg_ext.data.artifacts import Key, remembered
 from nnseg_ext.data.locks import locked
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.evaluation.overlap import annotated_overlaps
-from nnseg_ext.geometry.components import keep_largest_components
+from nnseg_ext.geometry.components import class_boxes, keep_largest_components, largest_component
 from nnseg_ext.inference.labelling import Labelling
 from nnseg_ext.inference.mixture import Mixture
 from nnseg_ext.inference.segmenter import Segmenter
 from nnseg_ext.planning.plans import TEACHER, TEACHER_3D
+from nnseg_ext.planning.structures import is_one_piece
 from nnseg_ext.progress import track
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 # The 2D teacher's part in a structure's probability. The first wins a tie, and holds without validation.
 WEIGHTS = (0.5, 0.0, 1.0)
+JUDGED_CASES = 6
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,31 @@ class Teachers:
         # Labels are left out of the key: a corrected one must not change what the student has learnt from.
         with locked(folder := self.fold.records / "teachers", wait=True):
             return remembered(folder / "scores", Key.of(runs), self._score)
+
+    @cached_property
+    def compact(self) -> list[str]:
+        """The structures that keep their largest component only."""
+        pipeline, runs = self.fold.plans.pipeline, self.fold.pseudo_labels.needed_results()
+        if not (pipeline.maybe_whole and runs):
+            return list(pipeline.largest_component)
+        with locked(folder := self.fold.records / "pieces", wait=True):
+            return [*pipeline.largest_component, *remembered(folder / "whole", Key.of(runs), self._whole)]
+
+    def _whole(self) -> list[str]:
+        """Those whose drawn parts the teachers join into one piece."""
+        dataset, shares = self.fold.dataset, defaultdict(list)
+        for name in track(self.fold.split.sparse[:JUDGED_CASES], "Counting pieces"):
+            scan, labels = dataset.read(case := dataset.cases[name])
+            annotation = dataset.annotation(case, labels)
+            classes = annotation.completed(self.label(scan).classes)
+            drawn = class_boxes(annotation.classes)
+            keep_largest_components(classes, drawn, annotation.codes)
+            for label, box in class_boxes(classes).items():
+                if label in drawn:
+                    mask = classes[box] == label
+                    shares[label].append(largest_component(mask).sum() / mask.sum())
+        maybe = self.fold.plans.pipeline.maybe_whole
+        return [name for name in maybe if is_one_piece(shares[dataset.names.classes[name]])]
 
     @cached_property
     def _slice_teacher(self) -> Segmenter:

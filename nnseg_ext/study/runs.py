@@ -104,7 +104,8 @@ class RunPlanner:
         )
         if variant.method.preset or own_patch or len(common.patch_size) < 3:
             return own
-        pinned = [f"spacing={common.spacing[0]}", f"student.patch={list(common.patch_size)}"]
+        pinned = [f"student.patch={list(common.patch_size)}"]
+        pinned += [f"spacing={common.spacing[0]}"] * (len(set(common.spacing)) == 1)
         if not (own.method and METHODS[own.method].stock_recipe):
             pinned.append(f"student.distort={str(plans.recipes[ISOTROPIC].distort).lower()}")
         if network.is_nnunets and is_nnunets(common):

@@ -85,9 +85,7 @@ def study(
         jobs: list[Job] = []
         for run in track(runs, "Preparing the runs"):
             with locked(run.fold.preprocessed, wait=True):
-                write_plans(
-                    run.part.dataset, run.cohort, run.fold.plans, run.fold.preprocessed, run.settings.folds
-                )
+                write_plans(run.part.dataset, run.cohort, run.fold.plans, run.fold.preprocessed, run.settings)
             own = stage_jobs(run.fold, engine.width, run.stages)
             jobs += [*own, Job(_title(run), partial(_test, run, out), tuple(job.name for job in own))]
         results = engine.run(jobs, out / "slurm")

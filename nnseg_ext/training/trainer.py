@@ -316,10 +316,10 @@ class StageTrainer(PlannedTrainer):
 
     def _validation_patches(self) -> Patches | None:
         """The same plain patches in every epoch, so that epochs can be compared."""
-        if not self.context.split.validation:
+        if not self.context.split.validation or (patches := self.stage.validation_patches(self)) is None:
             return None
         plain = {"augment": False, "distort": False, "cutout": False, "mirror_axes": ()}
-        return replace(self.stage.validation_patches(self), recipe=self.recipe.model_copy(update=plain))
+        return replace(patches, recipe=self.recipe.model_copy(update=plain))
 
     @torch.no_grad()
     def _validate(self, batch: Batch) -> dict[str, Any]:

@@ -2,7 +2,7 @@ import pytest
 
 from nnseg_ext.data.case_table import CaseNote, read_case_table
 from nnseg_ext.data.names import Names
-from nnseg_ext.data.sparse import read_slice_lists
+from nnseg_ext.data.slice_lists import read_slice_lists
 from nnseg_ext.data.tables import read_table, write_table
 from nnseg_ext.errors import InputError
 

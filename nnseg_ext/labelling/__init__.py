@@ -1,0 +1,1 @@
+"""What to draw next, and whether that is worth it."""
