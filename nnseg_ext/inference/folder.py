@@ -55,6 +55,8 @@ class Trained:
     """From a configuration's name to the weights of each fold."""
     atlas: Atlas | None
     typical: Mapping[str, Typical] = field(default_factory=dict)
+    loaded: dict[object, Any] = field(default_factory=dict)
+    """The networks that were built so far. Models with the same weights can share them."""
 
     @property
     def configurations(self) -> list[str]:
@@ -67,7 +69,11 @@ class Trained:
         return list(dict.fromkeys(own for name in names for own in kinds[name].weights_to_predict(name)))
 
     def segmenter(self, configuration: str, options: Options) -> Segmenter:
-        return Segmenter.planned(self.plans, configuration, self.weights(configuration), options)
+        if (key := (configuration, options)) not in self.loaded:
+            self.loaded[key] = Segmenter.planned(
+                self.plans, configuration, self.weights(configuration), options
+            )
+        return self.loaded[key]
 
     def model(self, options: Options, organs: Sequence[str] | None = None) -> Model:
         """With `organs`, it is for those alone, and the others' experts are not read."""
@@ -80,7 +86,9 @@ class Trained:
                     expert.window.move(CPU)
                     networks[self.names.classes[organ]] = expert
             experts = Experts(self.segmenter(LOCATOR, replace(options, mirror=False)), self.atlas, networks)
-        base = graph(plans)[parts.base].load(self, parts.base, options)
+        if (key := (parts.base, options, "base")) not in self.loaded:
+            self.loaded[key] = graph(plans)[parts.base].load(self, parts.base, options)
+        base = self.loaded[key]
         skips = parts.skips and not options.exact
         return Model(
             self.names, plans.pipeline.hounsfield, base, experts, parts.largest_component, skips, self.typical

@@ -1,6 +1,8 @@
 """A trained model: a base network, and the experts that replace it on their organs."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -142,6 +144,8 @@ class ScanCache:
 
     scan: Volume
     home: torch.device = CPU
+    reused: bool = False
+    """Whether several models will ask, so that their networks' results are worth their memory."""
     _kept: dict[object, Any] = field(default_factory=dict)
 
     def on(self, home: torch.device) -> "ScanCache":
@@ -153,6 +157,10 @@ class ScanCache:
         if key not in self._kept:
             self._kept[key] = compute()
         return self._kept[key]
+
+    def shared(self, key: object, compute: Callable[[], Result]) -> Result:
+        """The caller may change what it gets."""
+        return deepcopy(self.kept(key, compute)) if self.reused else compute()
 
     def prepared(self, network: Labeller) -> Prepared:
         own = network.preprocessor.configuration
@@ -174,20 +182,23 @@ class Experts:
             organs = find_organs(classes, prepared.frame, list(self.atlas.maps))
             return Localization(classes, prepared.frame, self.atlas.place(organs))
 
-        return cache.kept(self, compute)
+        return cache.kept(self.locator, compute)
 
     def claims(self, cache: ScanCache, labels: Sequence[int]) -> Iterator[Claim]:
         """An organ that was not placed makes no claim."""
         for label in labels:
-            if placement := self.locate(cache).placements.get(label):
-                expert = self.networks[label]
-                try:
-                    expert.window.move(expert.device)
-                    claim = expert.claim(cache.prepared(expert), label, self.atlas.maps[label], placement)
-                finally:
-                    expert.window.move(CPU)
-                if claim:
-                    yield claim
+            if claim := cache.shared(self.networks[label], functools.partial(self._claim, cache, label)):
+                yield claim
+
+    def _claim(self, cache: ScanCache, label: int) -> Claim | None:
+        if (placement := self.locate(cache).placements.get(label)) is None:
+            return None
+        expert = self.networks[label]
+        try:
+            expert.window.move(expert.device)
+            return expert.claim(cache.prepared(expert), label, self.atlas.maps[label], placement)
+        finally:
+            expert.window.move(CPU)
 
 
 @dataclass(frozen=True, eq=False)
@@ -230,26 +241,26 @@ class Model:
         experts, shape = self.experts, cache.scan.grid.shape
         by_expert = [label for label in wanted if experts and label in experts.networks]
         by_base = {label: name for label, name in wanted.items() if label not in by_expert}
-        soft = soft or bool(by_expert)
+        soft = soft or bool(by_expert) or cache.reused
+
+        def labelled(box: Box | None, receive: Receiver | None = receive) -> Labelling:
+            work = functools.partial(
+                self.base.labelling, cache.prepared(self.base), box, by_base, soft, receive
+            )
+            return cache.shared((id(self.base), str(box)), work)
+
         base, box = Labelling.empty(shape, soft), None
         if by_base:
-            prepared = cache.prepared(self.base)
-            box = (
-                experts.locate(cache).around(list(by_base), prepared.frame)
-                if experts and self.skips
-                else None
-            )
-            base = self.base.labelling(prepared, box, by_base, soft, receive)
-            if box and _reaches_inner_face(base.classes, by_base, prepared.frame, box):
-                base, box = self.base.labelling(prepared, None, by_base, soft, receive), None
+            frame = cache.prepared(self.base).frame
+            box = experts.locate(cache).around(list(by_base), frame) if experts and self.skips else None
+            base = labelled(box)
+            if box and _reaches_inner_face(base.classes, by_base, frame, box):
+                base, box = labelled(None), None
 
+        @functools.cache
         def overview() -> np.ndarray:
             """The base's classes over the whole scan."""
-            if by_base and box is None:
-                return base.classes
-            return cache.kept(
-                self, lambda: self.base.labelling(cache.prepared(self.base), None, {}, False, None)
-            ).classes
+            return (base if by_base and box is None else labelled(None, None)).classes
 
         claims = [
             claim

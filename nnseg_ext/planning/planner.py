@@ -83,9 +83,9 @@ class Planner:
         if not self.training_only:
             overhead += self.spent + STAGE_SETUP_SECONDS * (len(kinds) + max(len(self.experts) - 1, 0))
         if validates and not self.training_only:
-            # Once to choose and once to score the choice. Experts together cost about one generalist.
+            # Each network runs once on each validation case.
             every_case = sum(self.predict_seconds(size, fingerprint.labelled) for size in self.sized.values())
-            overhead += 2 * every_case / min(settings.folds, len(self.cohort.patients))
+            overhead += every_case / min(settings.folds, len(self.cohort.patients))
         training = max(self.seconds - overhead, self.seconds * MIN_TRAINING_SHARE)
 
         configurations = {}

@@ -23,7 +23,8 @@ from nnseg_ext.inference.labelling import Labelling
 from nnseg_ext.planning.plans import PLANS_NAME, PSEUDO_LABELS, TEACHER, TEACHER_3D
 from nnseg_ext.progress import track
 from nnseg_ext.stages.base import Section, Stage, View
-from nnseg_ext.stages.teachers import Teachers
+from nnseg_ext.stages.teacher import teacher_worth
+from nnseg_ext.stages.teachers import TILE_STEP, Teachers
 from nnseg_ext.training.pseudo_files import FOLDER, PseudoFiles
 
 if TYPE_CHECKING:
@@ -73,11 +74,15 @@ class PseudoLabels(Stage):
             reason = f"more would take over {BUDGET_SHARE:.0%} of the budget"
             planner.decide(cls.title, f"{len(planner.unlabelled)} of {len(pool)} unlabelled scans", reason)
         partly = [facts for facts in planner.fingerprint.labelled if not facts.complete]
-        both = [
-            teacher,
-            *[planner.sized["student"]] * bool(planner.settings.section("student").supervised_share),
-        ]
-        return sum(planner.predict_seconds(size, partly + planner.unlabelled) for size in both)
+        cases = partly + planner.unlabelled
+        if not planner.settings.section("student").supervised_share:
+            return planner.predict_seconds(teacher, cases)
+        student, step = planner.sized["student"], max(planner.settings.tile_step, TILE_STEP)
+        # A 2D teacher with little time is seldom run on more than the validation patients.
+        slices = max(teacher_worth(planner), 1 / planner.settings.folds) * planner.predict_seconds(
+            teacher, cases
+        )
+        return slices + student.scan_tiles(cases, step) * student.speed.tile
 
     @classmethod
     def names(cls, plans: Plans) -> list[str]:

@@ -19,6 +19,7 @@ from nnseg_ext.planning.settings import (
 )
 from nnseg_ext.stages.base import Planned
 from nnseg_ext.stages.network import NetworkStage
+from nnseg_ext.stages.teacher import teacher_worth
 
 if TYPE_CHECKING:
     from nnseg_ext.planning.planner import Planner
@@ -79,7 +80,10 @@ class Student(NetworkStage):
             recipe = _deform_more(planner, given, own, recipe)
         planner.scheduler.explain(f"generalist ({ISOTROPIC})", given, size, recipe)
         if TEACHER in planner.recipes and given.supervised_share and recipe.epochs > 1:
-            first = int(np.clip(round(recipe.epochs * given.supervised_share), 1, recipe.epochs - 1))
+            share = given.supervised_share
+            if "supervised_share" not in given.model_fields_set:
+                share = 1 - (1 - share) * teacher_worth(planner) ** 0.5
+            first = int(np.clip(round(recipe.epochs * share), 1, recipe.epochs - 1))
             teaching, recipe = recipe.with_epochs(first), recipe.with_epochs(recipe.epochs - first)
             planner.decide(
                 f"3D teacher ({TEACHER_3D})",

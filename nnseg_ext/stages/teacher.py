@@ -22,11 +22,22 @@ if TYPE_CHECKING:
     from nnseg_ext.planning.sizing import Sized
     from nnseg_ext.planning.start import Start
 
+FEW_PATIENTS = 6
+
 
 class TeacherSettings(Pretrained):
     network: Annotated[str, networks_for("teacher")] = "swin_light"
     patch: tuple[Edge, Edge] | None = None  # type: ignore[assignment]
     spacing: Spacing | None = None
+
+
+def teacher_worth(planner: Planner) -> float:
+    """From 0 to 1. ImageNet stands in for patients, so it adds less the more of them the 3D network sees.
+
+    Only validation can then keep a brief teacher from doing harm.
+    """
+    checked = planner.validates and planner.settings.section("student").supervised_share
+    return min(FEW_PATIENTS / len(planner.cohort.patients), 1) if checked else 1
 
 
 class Teacher(NetworkStage):
@@ -44,7 +55,9 @@ class Teacher(NetworkStage):
     def share(cls, planner: Planner, given: TeacherSettings) -> float:
         """It is worth less time where its labels fill less of a batch."""
         fixed = f"{cls.section}.share" in changed_keys(planner.settings)
-        return given.share * (1 if fixed else math.sqrt(2 * planner.unlabelled_share))
+        return given.share * (
+            1 if fixed else teacher_worth(planner) * math.sqrt(2 * planner.unlabelled_share)
+        )
 
     @classmethod
     def size(cls, planner: Planner, given: TeacherSettings, seconds: float) -> Sized:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -27,7 +27,11 @@ if TYPE_CHECKING:
 
 # The 2D teacher's part in a structure's probability. The first wins a tie, and holds without validation.
 WEIGHTS = (0.5, 0.0, 1.0)
-JUDGED_CASES = 6
+# The best of three is bound to gain a little. With less mean Dice than this, the 2D teacher is not run.
+MIN_GAIN = 0.02
+JUDGED_CASES = 5
+# Pseudo-labels take half the time with this little overlap, and the student evens out the seams.
+TILE_STEP = 0.75
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,9 @@ class Teachers:
     @cached_property
     def weights(self) -> list[float]:
         """For each structure, the one that does best on the validation patients."""
-        return [WEIGHTS[best] for best in self.scores.argmax(axis=0)]
+        gain = np.mean(self.scores.max(axis=0) - self.scores[WEIGHTS.index(0)])
+        is_idle = self.scores.any() and gain < MIN_GAIN
+        return [0 if is_idle else WEIGHTS[best] for best in self.scores.argmax(axis=0)]
 
     @cached_property
     def scores(self) -> np.ndarray:
@@ -84,7 +90,9 @@ class Teachers:
 
     @cached_property
     def _mixture(self) -> Mixture:
-        return Mixture(self._slice_teacher, self.fold.networks[TEACHER_3D].segmenter(self.device))
+        second = self.fold.networks[TEACHER_3D].segmenter(self.device)
+        window = replace(second.window, step=max(second.window.step, TILE_STEP))
+        return Mixture(self._slice_teacher, replace(second, window=window))
 
     def _score(self) -> np.ndarray:
         dataset, classes = self.fold.dataset, self.fold.dataset.names.classes

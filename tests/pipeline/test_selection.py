@@ -7,7 +7,7 @@ import torch
 from nnseg_ext.atlas.atlas import Placement
 from nnseg_ext.geometry.grid import whole
 from nnseg_ext.inference.labelling import Claim, Labelling
-from nnseg_ext.inference.model import Composition, Experts, Localization
+from nnseg_ext.inference.model import Composition, Experts, Localization, ScanCache
 from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.pipeline.selection import choose
 from nnseg_ext.pipeline.trial import EXPERT, Trial
@@ -73,5 +73,5 @@ def test_an_expert_is_judged_on_the_claims_that_the_model_would_keep(tiny, monke
     monkeypatch.setattr(Experts, "claims", lambda *_: [perfect])
     monkeypatch.setattr(Segmenter, "labelling", lambda *_: Labelling(nothing.copy()))
     truth = tiny.dataset.annotation(tiny.dataset.cases[case])
-    scores, _ = Trial(tiny, Options(torch.device("cpu")))._score_stages(scan, truth)
+    scores, _ = Trial(tiny, Options(torch.device("cpu")))._score_stages(ScanCache(scan), truth)
     assert scores[EXPERT, False] == {"liver": dice}
