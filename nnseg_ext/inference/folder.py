@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from isal.isal_zlib import crc32
 from pydantic import ValidationError
 from safetensors import SafetensorError
@@ -31,13 +30,15 @@ from nnseg_ext.inference.checkpoints import fold_folders
 from nnseg_ext.inference.model import Composition, Experts, Model, Predictor
 from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.inference.typical import Typical
+from nnseg_ext.inference.weights_file import packed, unpacked
 from nnseg_ext.networks.build import Weights
 from nnseg_ext.planning.catalogue import graph
 from nnseg_ext.planning.plans import ISOTROPIC, LOCATOR, Plans
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+# Version 1 held each tensor under all its names, and reads the same way.
+FORMAT_VERSION = 2
 MANIFEST, PLANS, DESCRIPTION = "model.json", "plans.json", "dataset.json"
 ATLAS, CARD = "atlas.safetensors", "model_card.md"
 # Weights hardly shrink, so an archive that unpacks to this many times its size is no model.
@@ -131,10 +132,7 @@ def save_model(
         write_json(MANIFEST, manifest)
     for name in trained.configurations:
         for fold, weights in zip(facts["folds"], trained.weights(name), strict=True):
-            # nnU-Net's networks hold some layers under two names, and safetensors refuses shared memory.
-            content = safetensors.torch.save(
-                {key: value.clone().contiguous() for key, value in weights.items()}
-            )
+            content = packed(weights, half=trained.plans.configurations[name].expert is not None)
             checksums[weights_name(name, fold)] = crc32(content)
             with output.writing(weights_name(name, fold)) as draft:
                 draft.write_bytes(content)
@@ -179,7 +177,8 @@ def _read(root: Readable, source: Path) -> Stored:
     if not (root / MANIFEST).is_file():
         raise InputError(f"{source} is no model from `nnseg train` or `nnseg export`: it has no {MANIFEST}.")
     manifest = read_json(root / MANIFEST)
-    require_version(manifest.get("format_version"), FORMAT_VERSION, source)
+    if (version := manifest.get("format_version")) != 1:
+        require_version(version, FORMAT_VERSION, source)
     if "composition" not in manifest:
         raise InputError(f"{source} was not written to its end. Repeat the command that made it.")
     plans = Plans.parse(read_json(root / PLANS), source)
@@ -194,7 +193,7 @@ def _read(root: Readable, source: Path) -> Stored:
         return content
 
     def weights(name: str) -> list[Weights]:
-        return [safetensors.torch.load(checked(weights_name(name, fold))) for fold in manifest["folds"]]
+        return [unpacked(checked(weights_name(name, fold))) for fold in manifest["folds"]]
 
     atlas = None
     if any(kind.has_atlas for kind in graph(plans).values()):

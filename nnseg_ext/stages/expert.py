@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 # An organ that is fewer of the generalist's voxels wide gains from a finer grid. Wider ones do not.
 NARROW_VOXELS = 20
-ZOOM = 1.5
+MIN_ZOOM, ZOOM = 1.2, 1.5
 # In mm. Below it, a grid that is finer than the scans' own gains nothing.
 COARSE_SPACING = 2.5
 # With fewer steps, an expert does not get used to the finer grid.
@@ -213,9 +213,13 @@ def group_experts(
     wide = [name for name in labels if name not in narrow]
     share = 1 / (NARROW_TIME * len(narrow) + len(wide))
     full_length = math.inf if given.steps_per_epoch == "pass" else given.epochs * given.steps_per_epoch
-    has_more = spacing >= min(COARSE_SPACING, ZOOM * fingerprint.spacing.min())
-    pays = has_more and min(NARROW_TIME * share * steps, full_length) >= ZOOM_STEPS
-    if (zoom := given.zoom or (ZOOM if pays else 1)) == 1:
+    finer = (
+        ZOOM
+        if spacing >= COARSE_SPACING
+        else min(ZOOM, math.floor(10 * spacing / fingerprint.spacing.min()) / 10)
+    )
+    pays = finer >= MIN_ZOOM and min(NARROW_TIME * share * steps, full_length) >= ZOOM_STEPS
+    if (zoom := given.zoom or (finer if pays else 1)) == 1:
         return [Group(list(labels), 1, 1 / len(labels))]
     return [each for each in (Group(narrow, zoom, NARROW_TIME * share), Group(wide, 1, share)) if each.organs]
 

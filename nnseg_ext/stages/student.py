@@ -118,6 +118,12 @@ class Student(NetworkStage):
         return self.is_taught and TEACHER_3D in self.fold.plans.configurations
 
     @property
+    def recipe(self) -> Recipe:
+        """Another method on the same plans gets the 3D teacher's steps too, or it would be no fair match."""
+        own, first = super().recipe, self.fold.plans.recipes.get(TEACHER_3D)
+        return own.with_epochs(own.epochs + first.epochs) if first and not self.is_taught else own
+
+    @property
     def start(self) -> str | None:
         return None if self._follows_3d_teacher else super().start
 

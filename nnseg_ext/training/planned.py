@@ -58,7 +58,7 @@ class PlannedTrainer(nnUNetTrainer):
             self.device = device  # With several processes, nnU-Net takes CUDA for granted.
         self.my_init_kwargs["nnseg"] = origin
         self.pipeline = self.context.plans.pipeline
-        self.recipe = self.context.plans.recipes[configuration]
+        self.recipe = self.stage.recipe
         self.num_epochs = self.recipe.epochs
         self.num_iterations_per_epoch = self.recipe.steps_per_epoch
         self.processes = distributed.get_world_size() if self.is_ddp else 1
@@ -127,6 +127,9 @@ class PlannedTrainer(nnUNetTrainer):
             if stage.on_demand:
                 stage.work(0, 1, self.device)
             stage.checkpoint()
+        if self.resumed_from is None:
+            # What was trained on demand did not exist when this trainer was made.
+            self.my_init_kwargs["nnseg"] = self.stage.provenance(uuid.uuid4().hex)
         with ExitStack() as stack:
             if self.local_rank == 0:
                 stack.enter_context(locked(folder))

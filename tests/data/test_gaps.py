@@ -8,9 +8,10 @@ import pytest
 from nnseg_ext.data.case_table import CaseNote
 from nnseg_ext.data.gaps import find_gap
 from nnseg_ext.data.labels import Labels
+from nnseg_ext.data.layers import laid_over
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.phantoms import NAMES, make_phantom
-from nnseg_ext.data.sparse import drawn_slices, mark_unannotated
+from nnseg_ext.data.sparse import annotated_layers, drawn_slices, mark_unannotated
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.errors import InputError
 
@@ -43,6 +44,17 @@ def marked(classes, sparse, listed=None):
 def test_labels_that_are_not_on_common_axial_slices_get_a_question(how, sparse):
     with pytest.raises(InputError, match=r"a\.nii: .*\?"):
         marked(CLASSES * DRAWN[how], sparse)
+
+
+@pytest.mark.parametrize("how", DRAWN)
+def test_with_sparse_each_structure_is_decided_on_its_own_slices_and_nothing_false_is_taught(how):
+    labels = Labels(Volume(CLASSES * DRAWN[how], PHANTOM.grid))
+    annotation, notices = laid_over(annotated_layers(labels, NAMES, Path("a.nii"), True), NAMES)
+    assert "on the slices that it is drawn on" in notices[0]
+    for label in np.unique(labels.volume.voxels)[1:]:
+        decided = annotation.decided(label)
+        assert np.array_equal((annotation.codes == label)[decided], np.equal(CLASSES, label)[decided])
+    assert np.count_nonzero(annotation.decided(NAMES.classes["spleen"]) & (CLASSES == 0)) > 1000
 
 
 @pytest.mark.parametrize("how", DRAWN)

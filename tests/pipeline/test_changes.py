@@ -54,7 +54,7 @@ def test_a_corrected_training_label_trains_all_and_loses_no_checkpoint_or_model(
     manifest, others = (root / "model/model.json").read_text(), copy.store("3d_iso").unlabelled.glob("*")
     times = {file: file.stat().st_mtime_ns for file in others}
     correct(copy.dataset.cases[copy.split.train[0]].label)
-    assert retrained(copy) == {"2d", *AFTER_THE_TEACHER}
+    assert retrained(copy) == {"2d", "3d_teacher", *AFTER_THE_TEACHER}
     assert (copy.networks["2d"].folder / "outdated1/checkpoint_final.pth").read_bytes() == old
     assert (root / "model.outdated1/model.json").read_text() == manifest
     assert times and all(file.stat().st_mtime_ns == time for file, time in times.items())
@@ -75,7 +75,7 @@ def test_an_edited_pseudo_label_trains_all_but_the_teacher(copy):
 
 
 def test_new_plans_train_the_stages_that_they_change_and_leave_the_old_model(copy):
-    fold = planned(copy.workspace.raw.parent, None, [*TINY, "student.epochs=3"])
+    fold = planned(copy.workspace.raw.parent, None, [*TINY, "student.epochs=5"])
     with pytest.raises(InputError, match="holds another model"):
         retrained(fold)
     assert retrained(fold, "other") == {"3d_iso", "expert_liver"}

@@ -21,7 +21,7 @@ def test_jobs_wait_only_for_what_they_need(tiny):
     jobs = stage_jobs(Fold(tiny.workspace, tiny.plans, 1), width=4)
     needs = {job.name.split("fold 1 ")[1]: {need.split("fold 1 ")[1] for need in job.needs} for job in jobs}
     taught = {"pseudo-labels"}
-    assert needs["pseudo-labels"] == {"2d"} and needs["atlas"] == {*taught, "3d_locator"}
+    assert needs["pseudo-labels"] == {"2d", "3d_teacher"} and needs["atlas"] == {*taught, "3d_locator"}
     assert needs["3d_iso"] == needs["3d_locator"] == taught
     assert needs["expert_liver"] == {*taught, "3d_iso", "atlas"}
     assert stage_jobs(tiny, width=4) == []

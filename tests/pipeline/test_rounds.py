@@ -203,7 +203,10 @@ def test_a_plain_nnunet_model_is_turned_to_our_orientation_and_trains_on(user, t
         trained_orientation="LPS",
     )
     fold = fold_of(tmp_path / "new")
-    assert fold.plans.configurations["3d_iso"].spacing == (12, 14, 10) and list(starts(fold)) == ["3d_iso"]
+    assert fold.plans.configurations["3d_iso"].spacing == (12, 14, 10) and list(starts(fold)) == [
+        "3d_teacher",
+        "3d_iso",
+    ]
 
 
 @pytest.mark.parametrize("knows", [list(NAMES.structures), ["liver"]], ids=["all", "one"])

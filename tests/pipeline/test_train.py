@@ -84,7 +84,7 @@ def test_run_works_with_one_labelled_case_resumes_and_protects_its_result(tmp_pa
     assert "No patient was held out" in run(cohort.sources, model, settings, device="cpu").notes[0]
     checkpoints = {file: file.stat().st_mtime_ns for file in work_folder(model).rglob("checkpoint_final.pth")}
     run(cohort.sources, model, settings, device="cpu")
-    assert len(checkpoints) == 4 and all(
+    assert len(checkpoints) == 5 and all(
         file.stat().st_mtime_ns == time for file, time in checkpoints.items()
     )
 

@@ -166,21 +166,14 @@ def decide(tmp_path_factory, cohort):
     return plans
 
 
-def test_a_gpu_gets_nnunets_full_run_without_left_right_mirroring(decide, monkeypatch):
+def test_a_gpu_gets_a_run_of_nnunets_size(decide, monkeypatch):
     monkeypatch.setenv("nnUNet_n_proc_DA", "0")
     plans = decide(H100)
     student, recipe = plans.configurations["3d_iso"], plans.recipes["3d_iso"]
-    assert (recipe.epochs, recipe.steps_per_epoch, recipe.optimizer, recipe.learning_rate) == (
-        1000,
-        250,
-        "sgd",
-        0.01,
-    )
+    assert recipe.steps + plans.recipes["3d_teacher"].steps == 250_000
+    assert (recipe.optimizer, recipe.learning_rate, recipe.mirror_axes) == ("muon", 0.001, ())
     assert student.width == 32
     assert student.spacing == (1, 1, 1) and np.prod(student.patch_size) > 0.8 * 128**3
-    assert (recipe.mirror_axes, plans.recipes["2d"].mirror_axes) == ((0, 1), (0,))
-    assert plans.recipes["expert_liver"].mirror_axes == (0, 1)
-    assert (plans.recipes["2d"].optimizer, plans.recipes["2d"].learning_rate) == ("muon", 1e-4)
     assert "bowel" not in plans.pipeline.experts + plans.pipeline.largest_component
     assert len(plans.pipeline.experts) == 8
 
@@ -189,7 +182,8 @@ def test_a_gpu_gets_nnunets_full_run_without_left_right_mirroring(decide, monkey
     "overrides", [["student.patch=16,128,128"], ["method=nnunet", "student.network=unet2d"]]
 )
 def test_no_flip_or_turn_brings_a_sided_structure_to_the_other_side(decide, overrides):
-    plans, random = decide(H100, overrides=overrides), np.random.default_rng(0)
+    mirrored = [f"{stage}.mirror=true" for stage in ("teacher", "student", "locator")]
+    plans, random = decide(H100, overrides=[*overrides, *mirrored]), np.random.default_rng(0)
     for name in plans.configurations:
         recipe, dimensions = plans.recipes[name], len(plans.configurations[name].patch_size)
         assert recipe.mirror_axes == tuple(range(dimensions - 1))
@@ -224,11 +218,14 @@ def test_a_cpu_gets_an_hour_and_a_budget_sizes_the_run(decide):
     assert any("too few" in decision.reason for decision in hour.pipeline.decisions)
 
 
-def test_a_student_trusts_a_brief_teacher_less_unless_told_otherwise(decide):
+def test_a_student_without_a_3d_teacher_trusts_a_brief_teacher_less_unless_told_otherwise(decide):
     students = (
-        decide(H100, None, preset, [f"teacher.epochs={epochs}", "teacher.steps_per_epoch=250"]).recipes[
-            "3d_iso"
-        ]
+        decide(
+            H100,
+            None,
+            preset,
+            [f"teacher.epochs={epochs}", "teacher.steps_per_epoch=250", "student.supervised_share=0"],
+        ).recipes["3d_iso"]
         for preset, epochs in ((None, 1), (None, 2), ("paper-intestine", 1))
     )
     assert [(each.pseudo_weight, each.handover) for each in students] == [(0.3, 1), (1, 0), (1, 0)]
@@ -239,13 +236,12 @@ def test_a_student_trusts_a_brief_teacher_less_unless_told_otherwise(decide):
     [
         (["student.epochs=1"], True, True),
         (["student.epochs=90"], "strong", "strong"),
-        (["student.epochs=100"], True, True),
         (["student.epochs=90", "student.distort=true"], True, True),
         (["student.epochs=90", "expert.distort=false"], "strong", False),
         (["student.epochs=1", "student.distort=strong"], "strong", "strong"),
     ],
 )
-def test_a_short_run_that_sees_its_labels_often_deforms_them_more(decide, overrides, student, expert):
+def test_a_run_that_sees_its_labels_often_deforms_them_more(decide, overrides, student, expert):
     plans = decide(H100, overrides=["spacing=2", *overrides])
     assert (plans.recipes["3d_iso"].distort, plans.recipes["expert_liver"].distort) == (student, expert)
     assert plans.recipes["2d"].distort is plans.recipes["3d_locator"].distort is True

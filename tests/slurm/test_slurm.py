@@ -29,7 +29,7 @@ def test_stages_wait_for_each_other_and_a_pre_empted_one_goes_on(tmp_path, cohor
             time.sleep(0.2)
         urgent = ["sbatch", "--partition=urgent", "--cpus-per-task=2", "--output=/dev/null", "--wrap=sleep 1"]
         subprocess.run(urgent, check=True)
-        assert "Waiting for 7 jobs" in command.result().stderr
+        assert "Waiting for 8 jobs" in command.result().stderr
     logs = "".join(file.read_text() for file in (fold.workspace.results / DATASET).glob("slurm/*.out"))
     assert "PREEMPTION" in logs and "Saved 3d_iso at step" in logs and "Continuing the student" in logs
     assert "composition" in json.loads((tmp_path / "model/model.json").read_text())

@@ -8,8 +8,9 @@ import torch
 from nnunetv2.ensembling.ensemble import merge_files
 from nnunetv2.evaluation.evaluate_predictions import compute_metrics
 from nnunetv2.imageio.nibabel_reader_writer import NibabelIOWithReorient
+from nnunetv2.run.run_training import run_training
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
-from support import DATASET, execute, planned, stored
+from support import CPU, DATASET, execute, planned, stored
 
 from nnseg_ext.inference.checkpoints import FINAL, LATEST, read_checkpoint
 from nnseg_ext.inference.predict import predict
@@ -41,10 +42,17 @@ def trained(tmp_path_factory, cohort):
 
 
 @pytest.mark.parametrize("line", LINES, ids=[trainer for _, trainer in LINES])
-def test_line_trains_continues_and_validates(trained, line):
+def test_line_trains_continues_and_validates(trained, line, capsys):
     folder = results(trained, *line) / "fold_0"
     final = (folder / FINAL).read_bytes()
-    assert read_checkpoint(folder / FINAL)["current_epoch"] == 2
+    epochs = 4 if "Generalist" in line[1] else 2
+    assert read_checkpoint(folder / FINAL)["current_epoch"] == epochs
+
+    def again(**options):
+        """What the executable calls, without its ten seconds of imports."""
+        with trained.workspace.activated():
+            run_training("501", line[0], 0, line[1], "nnsegPlans", device=CPU, **options)
+        return capsys.readouterr().out
 
     # Make it look as if the run had been stopped after its first epoch.
     checkpoint = torch.load(folder / FINAL, weights_only=False)
@@ -54,12 +62,12 @@ def test_line_trains_continues_and_validates(trained, line):
     }
     torch.save(checkpoint, folder / LATEST)
     (folder / FINAL).unlink()
-    output = train(trained, *line, "--c").stdout
-    assert "Epoch 2 of 2" in output and "Epoch 1 of 2" not in output
+    output = again(continue_training=True)
+    assert f"Epoch 2 of {epochs}" in output and "Epoch 1 of" not in output
     assert (folder / FINAL).read_bytes() != final and not (folder / LATEST).exists()
 
     (folder / "validation" / "summary.json").unlink()
-    assert "Epoch" not in train(trained, *line, "--val", "--npz").stdout
+    assert "Epoch" not in again(only_run_validation=True, export_validation_probabilities=True)
     summary = json.loads((folder / "validation" / "summary.json").read_text())
     assert len(summary["metric_per_case"]) == len(trained.split.validation)
     for case, scored in zip(trained.split.validation, summary["metric_per_case"], strict=True):

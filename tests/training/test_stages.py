@@ -13,8 +13,8 @@ from nnseg_ext.data.volumes import read_label_values, write_volume
 from nnseg_ext.errors import InputError
 from nnseg_ext.inference.checkpoints import FINAL, read_checkpoint
 from nnseg_ext.inference.labelling import Labelling
-from nnseg_ext.inference.segmenter import Segmenter
 from nnseg_ext.networks.build import build_network
+from nnseg_ext.stages.teachers import Teachers
 from nnseg_ext.training import trainer as loop
 from nnseg_ext.training.planned import PlannedTrainer
 from nnseg_ext.training.stock import StockTrainer
@@ -178,7 +178,7 @@ def test_true_slices_tell_the_real_piece_from_a_larger_false_one(copy, monkeypat
     real = ndimage.binary_dilation(truth == kidney) & unannotated
     false = ~ndimage.binary_dilation(truth == kidney, np.ones((3, 3, 3)), iterations=4) & unannotated
     guess = Labelling((real | false) * np.uint8(kidney), np.ones(truth.shape, np.float32))
-    monkeypatch.setattr(Segmenter, "label", lambda *_, soft: guess)
+    monkeypatch.setattr(Teachers, "label", lambda *_: guess)
     labels.files.file(case).unlink()
     labels.prepare([case], [], CPU)
     found = copy.dataset.user_names.read_labels(labels.files.file(case)).voxels == kidney
