@@ -67,11 +67,11 @@ def planned(folder, sources, overrides=TINY, preset=None, hardware=None, budget=
     return Fold(workspace, plans, 0)
 
 
-def make_trainer(fold, configuration, name=None):
+def make_trainer(fold, configuration, name=None, device=CPU):
     with fold.workspace.activated():
         name = name or fold.networks[configuration].trainer_name
         trainer = get_trainer_from_args(
-            fold.dataset_name, configuration, fold.name, name, "nnsegPlans", device=CPU
+            fold.dataset_name, configuration, fold.name, name, "nnsegPlans", device=device
         )
     trainer.quiet = True
     return trainer

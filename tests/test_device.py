@@ -35,6 +35,7 @@ def test_leaving_out_the_air_keeps_the_organs(learned, labelled_cohort):
     assert np.count_nonzero(found) == np.count_nonzero(found[:, 20:-20, 20:-20])
 
 
+@pytest.mark.skipif(choose_device() == CPU, reason="there is no other device")
 @pytest.mark.parametrize("room", [0, 2**30], ids=["streamed", "held"])
 def test_its_patches_are_the_cpus(copy, monkeypatch, room):
     monkeypatch.setattr(pool, "_room", lambda *_: room)

@@ -80,7 +80,7 @@ def demo(
     out: Annotated[Path, Argument(file_okay=False, help="Folder to write to.")] = Path("nnseg-demo"),
     device: Device = None,
 ) -> None:
-    """Run the whole pipeline on built-in phantoms. Downloads nothing."""
+    """Run two rounds of labelling and training on built-in phantoms. Downloads nothing."""
     from nnseg_ext.pipeline import demo
 
     demo.demo(out, device=device)

@@ -1,6 +1,7 @@
-"""`nnseg demo`: the whole pipeline on phantoms."""
+"""`nnseg demo`: two rounds of the labelling loop, on phantoms."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,15 @@ from nnseg_ext.data.colours import colour
 from nnseg_ext.data.files import staged, visible_entries
 from nnseg_ext.data.outputs import Output
 from nnseg_ext.data.phantoms import NAMES, Phantoms, write_cohort
-from nnseg_ext.data.volumes import read_scan
+from nnseg_ext.data.sources import Sources
+from nnseg_ext.data.volumes import image_files, read_scan
 from nnseg_ext.errors import InputError
 from nnseg_ext.evaluation.evaluate import evaluate
 from nnseg_ext.evaluation.leaderboard import Leaderboard
 from nnseg_ext.geometry.components import busiest_point
 from nnseg_ext.inference.predict import predict
+from nnseg_ext.labelling.simulation import annotate
+from nnseg_ext.labelling.suggest import suggest
 from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.pipeline.run import run
 from nnseg_ext.planning.settings import Settings, load_settings
@@ -23,13 +27,16 @@ from nnseg_ext.reports.planes import PICTURE_PIXELS, font, three_planes
 
 log = logging.getLogger(__name__)
 
-BUDGET_SECONDS = 170
+# For each round: its slices, and its seconds of training.
+ROUNDS = ((60, 80), (40, 100))
 MARKER = "nnseg-demo.txt"
 LEGEND_PIXELS = 36
 
 
 def demo(out: Path, device: str | None = None, settings: Settings | None = None) -> Leaderboard:
-    """Train on phantoms, score unseen ones, and draw one. Running it again continues or reuses its work.
+    """Label phantoms in two rounds with a simulated annotator, score unseen ones, and draw one.
+
+    Running it again continues or reuses its work.
 
     Args:
         out: A new folder, or that of an earlier demo.
@@ -47,18 +54,36 @@ def demo(out: Path, device: str | None = None, settings: Settings | None = None)
         raise InputError(f"{out} holds other files. Choose another folder.")
     out.mkdir(parents=True, exist_ok=True)
     (out / MARKER).write_text("Made by `nnseg demo`. Every scan in this folder is synthetic.\n")
-    if not (phantoms := out / "phantoms").is_dir():
+    if not (phantoms := out / "patients").is_dir():
         log.info("Making phantoms")
         with staged(phantoms) as draft:
-            write_cohort(draft, full=3, sparse=3, unlabelled=4, test=3)
-    cohort = Phantoms.at(phantoms)
+            write_cohort(draft, full=8, sparse=0, unlabelled=0, test=3)
+    cohort, model = Phantoms.at(phantoms), out / "model"
+    rounds = [out / f"round{number + 1}" for number in range(len(ROUNDS))]
+    predictions = [out / f"predictions_{each.name}" for each in rounds[:-1]] + [out / "predictions"]
 
-    run(cohort.sources, out / "model", settings or load_settings("demo"), BUDGET_SECONDS, device)
-    results = predict(out / "model", cohort.test_images, out / "predictions", device=device, overwrite=True)
+    for number, (count, seconds) in enumerate(ROUNDS):
+        if any(later.exists() for later in rounds[number + 1 :]):
+            continue
+        sources = Sources(cohort.sources.images, rounds[:number], cohort.names)
+        if not rounds[number].exists():
+            suggest(sources, rounds[number], count, model if number else None, device=device)
+        effort = annotate(rounds[number], image_files(phantoms / "labels"), NAMES)
+        log.info(
+            f"A simulated annotator drew {effort.corrected:.1f} m of the {effort.outline:.1f} m of outline."
+        )
+        run(
+            replace(sources, labels=rounds[: number + 1]),
+            model,
+            settings or load_settings("demo"),
+            seconds,
+            device,
+        )
+        results = predict(
+            model, cohort.test_images, predictions[number], device=device, overwrite=True, review=True
+        )
     log.info("Scores on unseen phantoms, which are far easier than patients:")
-    board = evaluate(
-        cohort.test_labels, [out / "predictions"], out / "scores", cohort.names, images=cohort.test_images
-    )
+    board = evaluate(cohort.test_labels, predictions, out / "scores", cohort.names, images=cohort.test_images)
     _draw_overlay(cohort, results[0], out / "overlay.png")
     log.info(f"The overlay is {out / 'overlay.png'}")
     return board

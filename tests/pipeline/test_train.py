@@ -125,6 +125,9 @@ def test_a_papers_preset_trains_and_predicts(tmp_path, cohort, preset, smaller):
 def test_demo_scores_unseen_phantoms_and_draws_one(tmp_path):
     board = demo(tmp_path / "demo", "cpu", load_settings("demo", TINY))
     assert board.scores["case"].nunique() == 3 and len(board.structure_names) == 9
+    assert (
+        len(list(tmp_path.glob("demo/round[12]/done/*"))) > 8 and (tmp_path / "demo/model.outdated1").exists()
+    )
     assert np.asarray(Image.open(tmp_path / "demo/overlay.png")).std(axis=2).max() > 50
     with pytest.raises(InputError, match="holds other files"):
         demo(tmp_path)
