@@ -14,7 +14,8 @@ import shutil
 from pathlib import Path
 
 import typer
-from accuracy import link, nnseg
+from commands import nnseg
+from splits import link
 
 from nnseg_ext.planning.settings import parse_budget
 

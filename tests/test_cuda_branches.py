@@ -56,9 +56,7 @@ def test_a_first_step_that_overflows_moves_nothing_and_training_goes_on(copy, op
     with stand_in():
         trainer, patches = started(copy, "3d_iso", optimizer=optimizer)
         before, batch = [own.clone() for own in trainer.network.parameters()], patches.batch(0)
-        trainer.epoch.losses.append(
-            trainer.step(only(replace(batch, images=batch.images * 1e9)), 0)
-        )
+        trainer.epoch.losses.append(trainer.step(only(replace(batch, images=batch.images * 1e9)), 0))
         assert not trainer.epoch.losses[0].isfinite()
         assert all(map(torch.equal, before, trainer.network.parameters()))
         trainer.grad_scaler.update(16.0)

@@ -129,7 +129,7 @@ def _add_labels(scan: ScanHistory, annotation: Annotation) -> None:
 def advice(scores: Sequence[Mapping[str, float]]) -> str:
     """Whether another round is worth it, from each round's scores."""
     if not scores:
-        return "Once these proposals are corrected, the next `nnseg suggest` says how good they were."
+        return "Once these proposals are corrected, the next round says how good they were."
     *before, last = (mean_of_defined(list(own.values())) for own in scores)
     weak = ", ".join(
         sorted((n for n, dice in scores[-1].items() if dice < GOOD_DICE), key=scores[-1].__getitem__)[:3]

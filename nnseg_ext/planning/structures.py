@@ -15,7 +15,7 @@ from nnseg_ext.geometry.grid import Grid
 
 # Shares of a structure that its largest piece must hold: in 3D, and on its slices. A winding tube
 # can pass the first but not the second, which is also all that sparse labels can show.
-WHOLE_IN_3D, WHOLE_IN_SLICES = 0.95, 0.8
+WHOLE_IN_3D, WHOLE_IN_SLICES, WHOLE_IN_TWO = 0.95, 0.8, 0.96
 # How far its centre may wander between patients, as a share of its own diagonal.
 STABLE_SPREAD = 0.6
 SLICES_SAMPLED = 24
@@ -33,8 +33,8 @@ class Shape:
     """The root of its mean area on the slices that show it, in mm. Strokes give a guess from their reach."""
     slices: int
     """How many show its outline."""
-    whole_in_slices: float | None
-    """None where it has strokes only."""
+    whole_in_slices: tuple[float, float] | None
+    """The share of it in each slice's largest piece, and in the two largest. None for strokes."""
     whole_in_3d: float | None
     """None where part of the case is not annotated."""
 
@@ -64,8 +64,10 @@ def measure_shapes(annotation: Annotation, grid: Grid) -> dict[int, Shape]:
         centre = np.add(ndimage.center_of_mass(mask.sum(axis=0)), [box[1].start, box[2].start])
         extent, whole_in_slices = mask.shape * spacing, None
         if sample := [plane for plane, _ in sections[:: max(-(-len(sections) // SLICES_SAMPLED), 1)]]:
-            largest = sum(largest_component(plane).sum() for plane in sample)
-            whole_in_slices = float(largest / sum(plane.sum() for plane in sample))
+            largest = [largest_component(plane) for plane in sample]
+            second = [largest_component(plane & ~own) for plane, own in zip(sample, largest, strict=True)]
+            areas = [sum(map(np.count_nonzero, planes)) for planes in (sample, largest, second)]
+            whole_in_slices = float(areas[1] / areas[0]), float((areas[1] + areas[2]) / areas[0])
         shapes[label] = Shape(
             centre=(centre - np.array(grid.shape[1:]) / 2) * spacing[1:],
             extent=extent,
@@ -112,6 +114,9 @@ def judge(label: int, cases: Sequence[dict[int, Shape]]) -> Verdict:
         return Verdict(False, f"in no stable place: its centre varies by {spread:.0f} mm")
     if not (in_slices := [shape.whole_in_slices for shape in shapes if shape.whole_in_slices is not None]):
         return Verdict(False, "strokes cannot show whether it is one piece", maybe_whole=True)
-    if (share := fmean(in_slices)) < WHOLE_IN_SLICES:
-        return Verdict(False, f"in several pieces on its slices: the largest holds {share:.0%}", not in_3d)
+    share, in_two = np.mean(in_slices, axis=0)
+    # A horseshoe, such as the mandible, is two pieces on a slice. A winding tube is many.
+    is_forked = bool(in_two >= WHOLE_IN_TWO)
+    if share < WHOLE_IN_SLICES and not (is_forked and in_3d):
+        return Verdict(False, f"in several pieces on its slices: the largest holds {share:.0%}", is_forked)
     return Verdict(True, "one piece in a stable place")

@@ -136,7 +136,7 @@ class PlannedTrainer(nnUNetTrainer):
                 remove_drafts(folder)
                 self.context.refresh()
                 kept = _set_aside(folder) if self.resumed_from is None else None
-                if kept and not self.recipe.start:
+                if kept and self.stage.carries_over and not self.recipe.start:
                     log.warning(f"The earlier checkpoints are now in {kept}")
             self.wait_for_all()
             yield
