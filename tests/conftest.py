@@ -16,6 +16,13 @@ from nnseg_ext.planning.settings import load_settings
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
+# For `make quick`: those of these that need no trained model, real data or browser.
+QUICK = (
+    *("atlas", "data", "geometry", "labelling", "evaluation/test_scores", "inference/test_window"),
+    *("inference/test_review", "planning/test_s", "planning/test_validation", "pipeline/test_selection"),
+    *("training/test_losses", "training/test_patches"),
+)
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -23,6 +30,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         for fixture in {"learned", "trained"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(fixture))
+        is_light = any(item.nodeid.startswith(f"tests/{each}") for each in QUICK)
+        if is_light and not {"tiny", "learned", "real_data", "open_page"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.quick)
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +41,12 @@ def cohort(tmp_path_factory):
     return write_cohort(
         tmp_path_factory.mktemp("cohort"), full=2, sparse=2, unlabelled=2, test=1, spacing=8, every=3
     )
+
+
+@pytest.fixture(scope="session")
+def untrained(tmp_path_factory, cohort):
+    """Fold 0 of the cohort, planned and preprocessed. Tests must not change it."""
+    return planned(tmp_path_factory.mktemp("untrained"), cohort.sources)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 import SimpleITK as sitk
 from dicom_files import write_series
 from stock_models import AFFINE, SCAN, write_stock_model
-from support import execute, restore_as, save, stored
+from support import ROOT, execute, restore_as, save, stored
 
 import nnseg_ext as nnseg
 
@@ -117,3 +117,8 @@ def test_the_version_and_every_public_name_are_documented():
         assert public.__doc__ and (
             name[0].isupper() or all(part in public.__doc__ for part in ("Args:", "Returns:", "Raises:"))
         ), name
+
+
+def test_the_reference_is_as_the_docstrings_make_it():
+    made = execute("python", ROOT / "docs/reference.py").stdout
+    assert made == (ROOT / "docs/api.md").read_text() and "- `affine`: For an array" in made

@@ -11,10 +11,17 @@ from nnseg_ext.progress import console
 class _ConsoleHandler(logging.Handler):
     """Prints through the console that draws the progress bars, so the two do not garble each other."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._notes: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         text = f"Note: {record.getMessage()}" if warning else record.getMessage()
-        console.print(text, style="yellow" if warning else None, soft_wrap=True)
+        if text not in self._notes:
+            console.print(text, style="yellow" if warning else None, soft_wrap=True)
+        if warning:
+            self._notes.add(text)
 
 
 @contextmanager

@@ -32,11 +32,13 @@ class Sources:
     """The user's files, and what the user says about them."""
 
     images: Path
+    """The folder of scans."""
     labels: Path | Sequence[Path] = ()
     """Folders of labels, or rounds from `suggest`. Where several cover a voxel, the later one wins."""
     names: Path | Names | None = None
     """By default every structure that the label files name."""
     unlabeled: Path | None = None
+    """A further folder of scans, without labels."""
     sparse: bool | None = None
     """Whether a slice with nothing drawn on it was not annotated. None: ask if in doubt."""
     slices: Path | None = None

@@ -82,7 +82,7 @@ def _write_stock(stored: folder.Stored, target: Path) -> None:
     configuration = trained.plans.configurations[ISOTROPIC]
     if not trained.configurations or not is_nnunets(configuration):
         raise InputError(
-            "This model's generalist is none of nnU-Net's own networks. Export it without --stock."
+            "This model's main network is none of nnU-Net's own networks. Export it without --stock."
         )
     write_json(
         target / "plans.json",
@@ -100,6 +100,4 @@ def _write_stock(stored: folder.Stored, target: Path) -> None:
         (target / f"fold_{int(fold) if fold != 'all' else fold}").mkdir()
         torch.save(checkpoint, target / f"fold_{fold}" / FINAL)
     numbers = ", ".join(f"{label} {name}" for name, label in trained.names.classes.items())
-    log.info(
-        f"This is the generalist alone, with no experts or largest-piece rule. nnU-Net writes: {numbers}."
-    )
+    log.info(f"This is one network, with no experts or largest-component rule. nnU-Net writes: {numbers}.")

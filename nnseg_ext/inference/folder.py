@@ -92,7 +92,14 @@ class Trained:
         base = self.loaded[key]
         skips = parts.skips and not options.exact
         return Model(
-            self.names, plans.pipeline.hounsfield, base, experts, parts.largest_component, skips, self.typical
+            self.names,
+            plans.pipeline.hounsfield,
+            base,
+            experts,
+            parts.largest_component,
+            skips,
+            self.typical,
+            parts.checks_locator,
         )
 
 
@@ -119,7 +126,7 @@ def save_model(
     folder = output.folder
     check_destination(folder, facts["origin"])
     earlier = read_json(folder / MANIFEST) if (folder / MANIFEST).is_file() else {}
-    parts = trained.parts.model_dump()
+    parts = trained.parts.model_dump(exclude=set() if trained.parts.checks_locator else {"checks_locator"})
     if "composition" in earlier and (earlier["runs"], earlier["composition"]) != (facts["runs"], parts):
         log.warning(f"The model from before that change is now {set_aside(folder.resolve())}")
         earlier = {}

@@ -104,6 +104,8 @@ class Composition(Strict):
     largest_component: list[str]
     skips: bool = False
     """Whether the base looks only near where the locator saw its structures."""
+    checks_locator: bool = False
+    """Whether the base places the atlas anew in a scan where the locator or an expert misses an organ."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,20 +181,24 @@ class Experts:
         def compute() -> Localization:
             prepared = cache.prepared(self.locator)
             classes = self.locator.classes(prepared)
-            organs = find_organs(classes, prepared.frame, list(self.atlas.maps))
-            return Localization(classes, prepared.frame, self.atlas.place(organs))
+            return Localization(classes, prepared.frame, self.placed_by(classes, prepared.frame))
 
         return cache.kept(self.locator, compute)
 
-    def claims(self, cache: ScanCache, labels: Sequence[int]) -> Iterator[Claim]:
-        """An organ that was not placed makes no claim."""
-        for label in labels:
-            if claim := cache.shared(self.networks[label], functools.partial(self._claim, cache, label)):
+    def placed_by(self, classes: np.ndarray, frame: Frame) -> dict[int, Placement]:
+        return self.atlas.place(find_organs(classes, frame, list(self.atlas.maps)))
+
+    def claims(
+        self, cache: ScanCache, labels: Sequence[int], placements: Mapping[int, Placement] | None = None
+    ) -> Iterator[Claim]:
+        """By default where the locator places them. An organ that was not placed makes no claim."""
+        placements = self.locate(cache).placements if placements is None else placements
+        for label in filter(placements.__contains__, labels):
+            key = self.networks[label], placements[label].centre.tobytes(), placements[label].uncertainty
+            if claim := cache.shared(key, functools.partial(self._claim, cache, label, placements[label])):
                 yield claim
 
-    def _claim(self, cache: ScanCache, label: int) -> Claim | None:
-        if (placement := self.locate(cache).placements.get(label)) is None:
-            return None
+    def _claim(self, cache: ScanCache, label: int, placement: Placement) -> Claim | None:
         expert = self.networks[label]
         try:
             expert.window.move(expert.device)
@@ -210,6 +216,7 @@ class Model:
     largest_component: list[str] = field(default_factory=list)
     skips: bool = False
     typical: Mapping[str, Typical] = field(default_factory=dict)
+    checks_locator: bool = False
     orient = None
 
     def segment(
@@ -262,17 +269,31 @@ class Model:
             """The base's classes over the whole scan."""
             return (base if by_base and box is None else labelled(None, None)).classes
 
-        claims = [
-            claim
-            for claim in (experts.claims(cache, by_expert) if experts else ())
-            if (experts and not experts.locate(cache).placements[claim.label].uncertainty)
-            or _is_confirmed(claim, overview())
-        ]
+        claims = self._claims(experts, cache, by_expert, overview) if experts and by_expert else []
         if receive:
             for label in by_expert:
                 receive(wanted[label], spread((c for c in claims if c.label == label), shape))
         fuse(base, set(self.names.classes.values()) - by_base.keys() if by_base else (), claims)
         return base
+
+    def _claims(
+        self, experts: Experts, cache: ScanCache, labels: list[int], overview: Callable[[], np.ndarray]
+    ) -> list[Claim]:
+        def within(placements: Mapping[int, Placement]) -> list[Claim]:
+            return [
+                claim
+                for claim in experts.claims(cache, labels, placements)
+                if not placements[claim.label].uncertainty or _is_confirmed(claim, overview())
+            ]
+
+        located = experts.locate(cache).placements
+        if not self.checks_locator:
+            return within(located)
+        # One organ that the locator puts in the wrong place misplaces its neighbours too.
+        is_sure = all(label in located and not located[label].uncertainty for label in experts.atlas.maps)
+        if is_sure and len(claims := within(located)) == len(labels):
+            return claims
+        return within(experts.placed_by(overview(), Frame.of(cache.scan.grid)))
 
 
 def _is_confirmed(claim: Claim, classes: np.ndarray) -> bool:

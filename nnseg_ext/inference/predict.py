@@ -88,7 +88,7 @@ def predict(
     trained_orientation = orient_for(loaded, model, first_channels, orientation, trained_orientation)
     page = ReviewPage(loaded.names) if review else None
 
-    recipe = [identity, tta, exact, orientation, trained_orientation]
+    recipe: list[object] = [identity, tta, exact, orientation, trained_orientation]
     with output_folder(output, "predict", inputs, keeps_others=overwrite) as guarded:
         folder = ResultFolder(guarded, loaded.names, wanted, file_format, probabilities, recipe, cases)
         finished = set() if overwrite else folder.finished()

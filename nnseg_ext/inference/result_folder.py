@@ -36,8 +36,8 @@ class ResultFolder:
     structures: list[str]
     file_format: results.Format
     probabilities: bool
-    recipe: object
-    """The model and the options that decide a scan's labels."""
+    recipe: list[object]
+    """The model, and then the options that decide a scan's labels."""
     scans: Mapping[str, Scan]
 
     def file(self, case: str) -> Path:
@@ -67,7 +67,7 @@ class ResultFolder:
         taken = sorted(name for name in (*targets, *superseded) if (output.folder / name).exists())
         if taken and not overwrite:
             raise InputError(
-                f"{output.folder} already has {', '.join(taken[:5])}, from another model, scan or options. "
+                f"{output.folder} already has {', '.join(taken[:5])}, from {self._other_origin(taken[0])}. "
                 f"{_CURE}"
             )
 
@@ -93,6 +93,17 @@ class ResultFolder:
         for name in maps if relabelled else ():
             output.withdraw(name)
 
+    def _other_origin(self, name: str) -> str:
+        then = self.output.receipt(name).facts().get("made_with")
+        if then is None:
+            return "another model, scan or options"
+        return next((what for what, own in self._made_with.items() if then[what] != own), "another scan")
+
+    @cached_property
+    def _made_with(self) -> dict[str, str]:
+        options = [self.recipe[1:], self.structures, self.probabilities]
+        return {"another model": digest(self.recipe[0]), "other options": digest(options)}
+
     def write_probability(self, case: str, structure: str, values: np.ndarray, grid: Grid) -> None:
         with self.output.writing(self._probability_file(case, structure), labels=self._labels[case]) as draft:
             write_volume(draft, values, grid)
@@ -113,6 +124,7 @@ class ResultFolder:
             "case": case,
             "scan": scan.key,
             "labels": self._labels[case],
+            "made_with": self._made_with,
             "volumes": volumes,
             "review": review(classes, evidence, self.names, volumes, typical),
         }

@@ -14,7 +14,10 @@ from nnseg_ext.inference.typical import Typical, extents, place_scores
 
 REVIEW, REVIEW_PAGE = "review.csv", "review.html"
 # Past these, a structure gets a flag: standard deviations, and Dice with the locator or share left.
-UNUSUAL, LEAST_AGREEMENT, LEAST_KEPT = 3, 0.3, 0.8
+UNUSUAL, LEAST_AGREEMENT, LEAST_KEPT = 3, 0.15, 0.8
+# Certainty ranks results best. So size and place count little until they raise a flag, which leaves this
+# share. Stray pieces and the scan's edge say nothing about what is left.
+SCORE_SCALE, FLAGGED = 10, 0.8
 # Voxels that are looked at in a scan, at most.
 SAMPLES = 2_000_000
 
@@ -36,9 +39,14 @@ class Signs:
 
     @property
     def doubt(self) -> float:
-        usual = math.exp(-(self.volume**2 + self.place**2) / (8 * UNUSUAL**2))
-        agreed = 1 if self.agreement is None else (1 + self.agreement) / 2
-        return 1 - self.certainty * usual * (agreed * self.kept) ** 0.25
+        usual = math.exp(-(self.volume**2 + self.place**2) / (2 * SCORE_SCALE**2))
+        warnings = set(self.flags) & {
+            "networks disagree",
+            "unusually large",
+            "unusually small",
+            "unusual place",
+        }
+        return 1 - self.certainty * usual * FLAGGED ** len(warnings)
 
     @property
     def flags(self) -> list[str]:

@@ -131,7 +131,7 @@ def choose(
     cleaned = [name for name in structures if cleans(EXPERT if name in experts else base, name)]
     if harmed := [name for name in planned.largest_component if name not in cleaned]:
         notes.append(f"All pieces are kept, which scores higher, for: {', '.join(harmed)}.")
-    return Composition(base=base, experts=experts, largest_component=cleaned), notes
+    return planned.model_copy(update={"base": base, "experts": experts, "largest_component": cleaned}), notes
 
 
 def _means(cases: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -51,6 +51,7 @@ class Trial:
             largest_component=self.fold.pseudo_labels.compact(self.options.device)
             if pipeline.maybe_whole
             else list(pipeline.largest_component),
+            checks_locator=pipeline.checks_locator,
         )
 
     def score_stages(self) -> list[tuple[dict[Candidate, ByStructure], ByStructure]]:

@@ -15,6 +15,7 @@ from nnseg_ext.data.artifacts import RECORDS
 from nnseg_ext.data.files import digest, staged
 from nnseg_ext.geometry.components import class_boxes
 from nnseg_ext.geometry.frame import Frame
+from nnseg_ext.geometry.strokes import with_outer_background
 from nnseg_ext.planning.plans import Plans
 from nnseg_ext.planning.preprocessing import Prepared
 
@@ -50,12 +51,14 @@ class CaseStore:
         grid = [settings.spacing, settings.normalization_schemes, settings.use_mask_for_norm]
         self.signature = digest([grid, plans.intensities, self.ignore])
 
-    def save(self, case: str, prepared: Prepared, codes: np.ndarray | None) -> None:
+    def save(self, case: str, prepared: Prepared, codes: np.ndarray | None, scribbled: bool = False) -> None:
         """`codes` are those of an `Annotation` on the scan's grid."""
         frame, folder = prepared.frame, self.unlabelled if codes is None else self.labelled
         labels = np.full(frame.shape, self.ignore, np.uint8)
         if codes is not None:
             labels = frame.labels_from_scan(codes, self.ignore)
+        if scribbled:
+            labels = with_outer_background(labels, frame.spacing, self.ignore)
         # nnU-Net's own loader gets no codes, and ignores the voxels that are decided in part.
         Path(f"{self.records / case}.codes.pkl").unlink(missing_ok=True)
         if labels.max() > self.ignore:

@@ -111,6 +111,7 @@ class Planner:
             largest_component=tuple(compact if settings.largest_component else ()),
             maybe_whole=tuple(maybe_whole),
             experts=tuple(self.experts),
+            checks_locator=bool(self.experts),
             class_shares=tuple(fingerprint.class_shares()),
             hounsfield=fingerprint.hounsfield,
             tile_step=settings.tile_step,
@@ -157,6 +158,11 @@ class Planner:
     @property
     def method(self) -> MethodSpec:
         return METHODS[self.method_name]
+
+    @property
+    def role(self) -> str:
+        """What the user calls the 3D network for all structures."""
+        return "student" if self.method.reads == "pseudo_labels" else "generalist"
 
     @property
     def unlabelled_share(self) -> float:
@@ -277,7 +283,7 @@ class Planner:
             and not any(key.endswith(".share") for key in changed_keys(self.settings))
         ):
             shares = {section: kinds[section].round_share or share for section, share in shares.items()}
-            reason = "they go on from their own weights, so they gain nothing from the generalist's time"
+            reason = f"they go on from their own weights, so they gain nothing from the {self.role}'s time"
             self.decide("shares", "the experts get most of the time", reason)
         return {section: share / sum(shares.values()) for section, share in shares.items()}
 

@@ -87,6 +87,8 @@ class Pipeline(Strict):
     maybe_whole: tuple[str, ...] = ()
     """These get that rule too if their completed labels are one piece, which no label shows."""
     experts: tuple[str, ...]
+    checks_locator: bool = False
+    """As the model's `Composition` has it."""
     class_shares: tuple[float, ...]
     hounsfield: tuple[bool, ...]
     tile_step: float

@@ -36,7 +36,9 @@ def preprocess(raw: Dataset, cohort: Cohort, plans: Plans, folder: Path) -> None
                     f"{case.label}: it gained or lost its unannotated part. Run `nnseg plan` again."
                 )
             prepared = Preprocessor(plans.configurations[name], plans.intensities).prepare(scan)
-            stores[name].save(case.name, prepared, raw.annotation(case, labels).codes if labels else None)
+            annotation = raw.annotation(case, labels) if labels else None
+            scribbled = annotation is not None and not any(own.any() for own in annotation.whole_slices())
+            stores[name].save(case.name, prepared, annotation.codes if annotation else None, scribbled)
             if case.label and labels and name == ISOTROPIC:
                 annotated = annotated_slices(labels.voxels, raw.names.ignore)
                 if collisions := prepared.frame.slice_collisions(annotated):

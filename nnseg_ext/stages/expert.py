@@ -51,8 +51,8 @@ NARROW_TIME = 3
 TRUE_LABEL_STEPS = 1000
 
 _STARTS = {
-    "generalist": "the generalist",
-    "new_head": "the generalist with a random head",
+    "generalist": "the {}",
+    "new_head": "the {} with a random head",
     "random": "random weights",
 }
 
@@ -264,9 +264,13 @@ def _explain(
     planner: Planner, given: ExpertSettings, group: Group, size: Sized, recipes: list[Recipe]
 ) -> None:
     longest = max(recipes, key=lambda recipe: recipe.steps)
-    start = "their trained weights" if all(recipe.start for recipe in recipes) else _STARTS[given.start]
+    start = (
+        "their trained weights"
+        if all(recipe.start for recipe in recipes)
+        else _STARTS[given.start].format(planner.role)
+    )
     choice = f"{', '.join(group.organs)}: {size.configuration.resolution}, from {start}"
     choice += "" if longest.pseudo_weight else ", on true labels alone"
-    reason = f"under {NARROW_VOXELS} of the generalist's voxels wide; " if group.zoom > 1 else ""
+    reason = f"under {NARROW_VOXELS} of the {planner.role}'s voxels wide; " if group.zoom > 1 else ""
     reason += f"{format_duration(sum(recipe.expected_seconds for recipe in recipes))} in all"
     planner.decide("experts", f"{choice}; up to {longest.summary}", f"{reason}; {longest.limit(given)}")

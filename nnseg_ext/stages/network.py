@@ -218,7 +218,7 @@ class NetworkStage(Stage):
         command = (
             f"nnUNetv2_train {self.fold.dataset_name} {self.name} {self.fold.name} "
             f"-p {self.owner} -tr {self.trainer_name}"
-        )
+        ) + " -device cpu" * (not torch.cuda.is_available())
         raise InputError(f"This needs the stage {self.name}, which {state}. First run: {command}")
 
     def weights(self) -> Weights:

@@ -78,7 +78,7 @@ class Student(NetworkStage):
         recipe = planner.scheduler.network(ISOTROPIC, given, size, seconds, patches)
         if is_nnunets(own) and len(own.patch_size) == 3 and not method.stock_recipe:
             recipe = _deform_more(planner, given, own, recipe)
-        planner.scheduler.explain(f"generalist ({ISOTROPIC})", given, size, recipe)
+        planner.scheduler.explain(f"{planner.role} ({ISOTROPIC})", given, size, recipe)
         if TEACHER in planner.recipes and given.supervised_share and recipe.epochs > 1:
             share = given.supervised_share
             if "supervised_share" not in given.model_fields_set:

@@ -196,7 +196,7 @@ def test_finished_scans_are_skipped_and_other_results_are_not_taken_for_them(lea
     assert all(file.exists() for file in predict(learned, tmp_path / "scans", tmp_path / "out"))
     assert first.stat().st_mtime_ns == written
     assert set(pd.read_csv(tmp_path / "out/volumes.csv")["case"]) == {"a", "b"}
-    with pytest.raises(InputError, match="another model, scan or options"):
+    with pytest.raises(InputError, match=r"from (another scan|other options)"):
         predict(learned, tmp_path / "scans", tmp_path / "out", ["liver"])
     restore_as(scan, tmp_path / "scans/a.nii.gz", "LPS")
     with pytest.raises(InputError, match=r"already has a\.nii\.gz,"):

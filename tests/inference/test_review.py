@@ -38,12 +38,15 @@ def reviewed(classes, **evidence):
         (patient([(40, 40, 40), *CENTRES[1:]]), {}, ["unusual place"]),
         (patient(radii=(0, 4, 4, 4)), {}, ["not found"]),
         (patient(), {"agreement": {1: 0.1, 2: 0.9}}, ["networks disagree"]),
-        (patient(), {"kept": {1: 0.5}}, ["in pieces"]),
     ],
 )
 def test_each_sign_gives_its_flag_and_the_highest_doubt(classes, evidence, flags):
     (doubt, found), *others = reviewed(classes, **evidence).values()
     assert found == flags and all(other < doubt <= 1 and not own for other, own in others)
+
+
+def test_stray_pieces_are_flagged():
+    assert reviewed(patient(), kept={1: 0.5})["a"][1] == ["in pieces"]
 
 
 def test_a_patient_who_lies_elsewhere_is_usual_until_the_edge_cuts_a_structure():

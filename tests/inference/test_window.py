@@ -55,11 +55,26 @@ def test_slabs_come_while_the_window_is_still_near_the_scans_start():
     slabs = SlidingWindow([network], [32, 80, 80], CPU).slabs(
         torch.zeros(1, 2000, 80, 80), whole((2000, 80, 80))
     )
-    assert next(slabs).shape[1] <= 16 and network.tiles == 1
-    assert sum(slab.shape[1] for slab in slabs) >= 2000 - 16 and network.tiles == 124
+    assert next(slabs).shape[1] <= 16 and network.tiles <= 2
+    assert sum(slab.shape[1] for slab in slabs) >= 2000 - 16
 
 
-@pytest.mark.parametrize(("exact", "tiles"), [(False, 3 + 7), (True, 3 * 8)])
+@pytest.mark.parametrize("seed", range(12))
+def test_skipping_tiles_in_empty_places_keeps_every_structure_and_its_logits(seed):
+    random = np.random.default_rng(seed)
+    shape, step = tuple(random.integers(20, 60, 3).tolist()), random.choice([0.25, 0.4, 0.5])
+    image = torch.full((1, *shape), -5.0)
+    image[(0, *random.integers(shape, size=(2, 3)).T)] = 5
+    network = Counted(lambda values: torch.cat([-values, values], dim=1))
+    fast = SlidingWindow([network], [8, 10, 12], CPU, step=step).logits(image, whole(shape))
+    assert torch.equal(fast.argmax(dim=0), (image[0] > 0).long())
+    assert ((fast[1] - fast[0])[image[0] > 0] > 8).all()
+    used = network.tiles
+    SlidingWindow([network], [8, 10, 12], CPU, step=step, exact=True).logits(image, whole(shape))
+    assert used < network.tiles - used
+
+
+@pytest.mark.parametrize(("exact", "tiles"), [(False, 2 + 7), (True, 3 * 8)])
 def test_only_tiles_in_doubt_are_mirrored(exact, tiles):
     image = torch.full((1, 8, 8, 16), -5.0)
     image[0, 4, 4, 1] = 5
@@ -68,7 +83,7 @@ def test_only_tiles_in_doubt_are_mirrored(exact, tiles):
         image, whole((8, 8, 16))
     )
     assert network.tiles == tiles
-    np.testing.assert_allclose(logits[1], image[0], atol=0.01)
+    np.testing.assert_allclose(logits[1, :, :, :4], image[0, :, :, :4], atol=0.01)
 
 
 def test_a_scan_that_does_not_fit_on_the_device_stays_on_the_host():

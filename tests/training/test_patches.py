@@ -20,40 +20,40 @@ def make(fold, configuration, cases, **recipe):
     )
 
 
-def test_the_teacher_sees_annotated_slices_only(tiny):
-    sparse = make(tiny, "2d", ["phantom02", "phantom03"])
+def test_the_teacher_sees_annotated_slices_only(untrained):
+    sparse = make(untrained, "2d", ["phantom02", "phantom03"])
     for step in range(10):
         assert (sparse.batch(step).labels != sparse.ignore).flatten(1).any(dim=1).all()
 
 
-def test_a_batch_depends_on_the_step_alone_and_not_on_the_cache(tiny, monkeypatch):
-    first = make(tiny, "3d_iso", ["phantom00", "phantom01"])
+def test_a_batch_depends_on_the_step_alone_and_not_on_the_cache(untrained, monkeypatch):
+    first = make(untrained, "3d_iso", ["phantom00", "phantom01"])
     expected = [first.batch(step) for step in range(3)]
     monkeypatch.setattr(pool, "HOST_BYTES", 0)
-    again = make(tiny, "3d_iso", ["phantom00", "phantom01"]).batch(2)
+    again = make(untrained, "3d_iso", ["phantom00", "phantom01"]).batch(2)
     assert torch.equal(again.images, expected[2].images) and torch.equal(again.labels, expected[2].labels)
     assert not torch.equal(again.images, expected[1].images)
 
 
-def test_processes_share_out_one_batch(tiny):
-    joined = make(tiny, "3d_iso", ["phantom00"])
+def test_processes_share_out_one_batch(untrained):
+    joined = make(untrained, "3d_iso", ["phantom00"])
     joined = replace(joined, others=Pool(["phantom01"], joined.labelled.load, CPU))
     part = replace(joined, rank=1, processes=2).batch(0)
     assert torch.equal(part.images, joined.batch(0).images[1::2])
     assert (joined.batch(0).labelled, part.labelled) == (3, 1)
 
 
-def test_an_expert_gets_two_classes_around_its_organ(tiny):
-    label = tiny.dataset.names.classes["gallbladder"]
-    plain = make(tiny, "3d_iso", ["phantom00"], augment=False, distort=False, foreground_share=1)
+def test_an_expert_gets_two_classes_around_its_organ(untrained):
+    label = untrained.dataset.names.classes["gallbladder"]
+    plain = make(untrained, "3d_iso", ["phantom00"], augment=False, distort=False, foreground_share=1)
     labels = replace(plain, focus=Focus(label, lambda case: None)).batch(0).labels
     assert labels.unique().tolist() == [0, 1]
     assert (labels == 1).flatten(1).any(dim=1).all()
 
 
-def test_strong_deformation_moves_the_labels_further(tiny):
+def test_strong_deformation_moves_the_labels_further(untrained):
     def moved(distort):
-        usual, other = (make(tiny, "3d_iso", ["phantom00"], distort=each) for each in (True, distort))
+        usual, other = (make(untrained, "3d_iso", ["phantom00"], distort=each) for each in (True, distort))
         return sum((usual.batch(step).labels != other.batch(step).labels).sum() for step in range(3))
 
     assert moved(True) == 0 < moved("strong")
