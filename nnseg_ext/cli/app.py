@@ -132,6 +132,18 @@ def suggest(
 
 
 @app.command()
+def simulate(
+    folder: Annotated[Path, Argument(metavar="ROUND", exists=True, help="A new round from `suggest`.")],
+    labels: Annotated[Path, Argument(exists=True, help="Folder of true label maps, named like the cases.")],
+    names: NamesFile = None,
+) -> None:
+    """Play the annotator in a round, to try the loop on scans that are labelled already."""
+    from nnseg_ext.labelling import simulation
+
+    simulation.simulate(folder, labels, names)
+
+
+@app.command()
 def run(
     images: Images,
     labels: Annotated[list[Path], LABELS],

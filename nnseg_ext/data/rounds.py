@@ -97,6 +97,11 @@ class Round:
         return self._record["structures"]
 
     @property
+    def cases(self) -> set[str]:
+        """Those that got a proposal."""
+        return set(self._record["cases"])
+
+    @property
     def from_model(self) -> bool:
         return self._record["from_model"]
 

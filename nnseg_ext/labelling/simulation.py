@@ -1,5 +1,6 @@
 """A simulated annotator, who knows the true labels. For the demo and for benchmarks."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,12 +8,17 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
+from nnseg_ext.data.files import visible_entries
 from nnseg_ext.data.formats import slicer
+from nnseg_ext.data.legend import NAMES
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.rounds import CHECKED, COLUMNS, TASKS, Round
 from nnseg_ext.data.tables import read_table, write_table
-from nnseg_ext.data.volumes import Volume
+from nnseg_ext.data.volumes import Volume, image_files
+from nnseg_ext.errors import InputError
 from nnseg_ext.geometry.grid import plane_box
+
+log = logging.getLogger(__name__)
 
 # A person leaves an outline that is this close, or within one pixel.
 TOLERANCE_MM = 2.0
@@ -52,6 +58,33 @@ def correct(proposal: np.ndarray, truth: np.ndarray, spacing: np.ndarray) -> tup
 
 def _distance(mask: np.ndarray, spacing: np.ndarray) -> np.ndarray:
     return ndimage.distance_transform_edt(~mask, spacing) if mask.any() else np.full(mask.shape, np.inf)
+
+
+def simulate(folder: Path, labels: Path, names: Path | None = None) -> Effort:
+    """Play the annotator in a round, to try the loop on scans that are labelled already.
+
+    Args:
+        folder: A round from `suggest`, in which nothing is done yet.
+        labels: True label maps, each named like its case.
+        names: Their values. By default those of the round.
+
+    Returns:
+        What a person would have drawn.
+
+    Raises:
+        InputError: It is no such round, or a label map is missing or cannot be used.
+    """
+    own = Round.at(folder)
+    if own is None or own.structures is None or visible_entries(own.done):
+        raise InputError(f"{folder} is no new round from `nnseg suggest`, and no drawing is ever replaced.")
+    given, files = Names.read(names or own.folder / NAMES), image_files(labels)
+    if list(given.structures) != own.structures:
+        raise InputError(f"{names}: the round has other structures, which are {', '.join(own.structures)}.")
+    if missing := sorted(own.cases - files.keys()):
+        raise InputError(f"{labels}: it has no label map called {', '.join(missing[:5])}.")
+    effort = annotate(own.folder, files, given)
+    log.info(f"A simulated annotator drew {effort.corrected:.1f} m of outline, on {effort.slices} slices.")
+    return effort
 
 
 def annotate(folder: Path, truth: Mapping[str, Path], names: Names) -> Effort:

@@ -10,12 +10,14 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
 from dicom_files import write_series
 from support import ROOT, TINY, ModelledHardware
 
 from nnseg_ext.cli.app import app, main
+from nnseg_ext.data.names import Names
 from nnseg_ext.data.phantoms import NAMES, make_phantom, write_cohort
 from nnseg_ext.data.results import write_result
 from nnseg_ext.data.volumes import Volume, read_scan, write_volume
@@ -27,7 +29,7 @@ from nnseg_ext.study import study
 
 PAGES = [
     ROOT / "README.md",
-    *(ROOT / "docs" / f"{name}.md" for name in ("data", "models", "plans", "rounds")),
+    *(ROOT / "docs" / f"{name}.md" for name in ("data", "models", "nnunet", "rounds")),
 ]
 PAGES += sorted(set(ROOT.glob("docs/*.md")) - set(PAGES))
 
@@ -35,12 +37,21 @@ PAGES += sorted(set(ROOT.glob("docs/*.md")) - set(PAGES))
 def write_files_of_a_user(folder):
     cohort = write_cohort(folder, full=4, sparse=0, unlabelled=1, test=0, spacing=12)
     cohort.sources.unlabeled.rename(folder / "more_images")
-    (folder / "round2").mkdir()
-    (folder / "labels/phantom03.nii.gz").rename(folder / "round2/phantom03.nii.gz")
+    (folder / "more_labels").mkdir()
+    (folder / "labels/phantom03.nii.gz").rename(folder / "more_labels/phantom03.nii.gz")
     scan, labels = make_phantom(9, spacing=12)
     write_volume(folder / "new_scans/case1.nii.gz", scan.voxels[0], scan.grid)
     for name in ("reference_labels", "theirs"):
         write_volume(folder / name / "case1.nii.gz", labels.voxels, scan.grid)
+
+    tutorial = Names.parse({"liver": 1, "kidney_right": 2, "kidney_left": 3, "spleen": 4})
+    values = np.zeros(21, np.uint8)
+    for name, (value,) in tutorial.structures.items():
+        values[NAMES.structures[name]] = value
+    for seed, (scans, truth) in enumerate([("scans", "scan_labels")] * 4 + [("test_scans", "test_labels")]):
+        own, own_labels = make_phantom(seed, spacing=12)
+        write_volume(folder / scans / f"p{seed}.nii.gz", own.voxels[0], own.grid)
+        write_volume(folder / truth / f"p{seed}.nii.gz", values[own_labels.voxels], own.grid)
 
     series = folder / "export/patient/ct"
     write_series(series, scan.grid.to_stored(scan.voxels[0]), scan.grid.affine)
@@ -72,6 +83,8 @@ def test_its_commands_run(tmp_path, monkeypatch, capsys):
                 Path("example.py").write_text(block)
                 runpy.run_path("example.py", run_name="__main__")
                 ran.add(kind)
+            for text, file in re.findall(r"^echo '(.*)' > (organs\S+)", block, re.MULTILINE):
+                Path(file).write_text(text)
             for line in re.findall(r"^nnseg (.*)", block, re.MULTILINE) if kind == "sh" else ():
                 words = shlex.split(line, comments=True)
                 smaller = [f"--set={each}" for each in TINY] if words[0] in ("run", "plan", "study") else []

@@ -20,7 +20,7 @@ from nnseg_ext.data.sources import Sources, gather
 from nnseg_ext.data.volumes import Volume, read_grid, write_volume
 from nnseg_ext.errors import InputError, Problems
 from nnseg_ext.geometry.grid import PLANES
-from nnseg_ext.labelling.simulation import annotate, correct
+from nnseg_ext.labelling.simulation import annotate, correct, simulate
 
 CASES = ("0001", "0002", "0003")
 
@@ -195,6 +195,9 @@ def test_a_slip_names_its_cause(patients, first, slip, cause):
 def test_a_round_is_never_replaced_and_its_proposals_are_never_taken(patients, first):
     with pytest.raises(InputError, match="never replaced"):
         nnseg.suggest(Sources(patients / "images", names=NAMES), first)
+    simulate(first, patients / "labels")
+    with pytest.raises(InputError, match="no drawing is ever replaced"):
+        simulate(first, patients / "labels")
     with pytest.raises(InputError, match="proposals are no labels"):
         labels_of(patients / "images", first / "proposals")
     with pytest.raises(InputError, match="found no RTSTRUCT"):
