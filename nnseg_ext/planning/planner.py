@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 CPU_BUDGET = 3600
 # Shares of the budget: what training expects, and what it is assured.
 USUAL_TRAINING_SHARE, MIN_TRAINING_SHARE = 0.85, 0.4
+# From how much coarser the student is than the scans to the part of their share that experts get.
+EXPERT_WORTH = (1.05, 1.5), (0.15, 1)
 # Building a network, loading its cases and saving it.
 STAGE_SETUP_SECONDS = 2.0
 
@@ -56,6 +58,8 @@ class Planner:
     refits: bool = False
     """Whether the model ends by training on those too, where the settings do not say."""
     validates: bool = False
+    favours_experts: bool = False
+    """Whether this is a round in which they get most of the time."""
     decisions: list[Decision] = field(default_factory=list)
     experts: list[str] = field(default_factory=list)
     unlabelled: list[CaseFacts] = field(default_factory=list)
@@ -172,6 +176,19 @@ class Planner:
         completed = len(self.cohort.partial) + len(self.unlabelled)
         return min(round(completed / (completed + len(self.cohort.labelled)), 4), 0.5)
 
+    @cached_property
+    def expert_worth(self) -> float:
+        """From 0 to 1. Experts gain little but the detail that the student's grid leaves out."""
+        if self.settings.section("expert").zoom:
+            return 1
+        kind, given = (
+            next(kind for kind in stage_types() if kind.section == "student"),
+            self.settings.section("student"),
+        )
+        size = kind.size(self, given, given.share * self.seconds * USUAL_TRAINING_SHARE)
+        coarser = np.median(size.configuration.spacing) / np.median(self.fingerprint.spacing)
+        return float(np.interp(coarser, *EXPERT_WORTH))
+
     def _given(self, section: str) -> Any:
         """A stage's settings. A budget lifts the usual limit on its length, or time would be left over."""
         given, length = self.settings.section(section), {f"{section}.epochs", f"{section}.steps_per_epoch"}
@@ -273,15 +290,20 @@ class Planner:
         shares = {
             section: kind.share(self, self.settings.section(section)) for section, kind in kinds.items()
         }
+        for key in changed_keys(self.settings):
+            if (section := key.removesuffix(".share")) in shares:
+                shares[section] = self.settings.section(section).share
         if (
             self.start
             and self.experts
+            and self.expert_worth == 1
             and self.start.knows_all(self.dataset.names)
             and all(kind.goes_on(self, self.start) for kind in kinds.values())
             # Between drawn slices the teacher has too much to add.
             and not self.cohort.partial
             and not any(key.endswith(".share") for key in changed_keys(self.settings))
         ):
+            self.favours_experts = True
             shares = {section: kinds[section].round_share or share for section, share in shares.items()}
             reason = f"they go on from their own weights, so they gain nothing from the {self.role}'s time"
             self.decide("shares", "the experts get most of the time", reason)

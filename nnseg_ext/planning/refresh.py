@@ -37,7 +37,9 @@ def preprocess(raw: Dataset, cohort: Cohort, plans: Plans, folder: Path) -> None
                 )
             prepared = Preprocessor(plans.configurations[name], plans.intensities).prepare(scan)
             annotation = raw.annotation(case, labels) if labels else None
-            scribbled = annotation is not None and not any(own.any() for own in annotation.whole_slices())
+            scribbled = annotation is not None and not any(
+                own[:, 1:].any() for own in annotation.whole_slices()
+            )
             stores[name].save(case.name, prepared, annotation.codes if annotation else None, scribbled)
             if case.label and labels and name == ISOTROPIC:
                 annotated = annotated_slices(labels.voxels, raw.names.ignore)

@@ -81,7 +81,7 @@ class Stage:
 
     @classmethod
     def share(cls, planner: Planner, given: Any) -> float:
-        """Of the budget, before all are scaled to add up to 1. `given` is its section."""
+        """Of the budget, unless the user sets one. All are scaled to add up to 1. `given` is its section."""
         return given.share
 
     @classmethod

@@ -72,6 +72,10 @@ class OrganExpert(NetworkStage):
         return bool(planner.experts)
 
     @classmethod
+    def share(cls, planner: Planner, given: ExpertSettings) -> float:
+        return given.share * planner.expert_worth
+
+    @classmethod
     def plan(cls, planner: Planner, given: ExpertSettings, seconds: float) -> Planned:
         size, names = planner.sized[cls.title], planner.dataset.names
         labels, spacing = (
@@ -99,6 +103,8 @@ class OrganExpert(NetworkStage):
                 if (
                     before
                     and before.expert
+                    # On the same grid, a student that has learnt much since is the better start.
+                    and (group.zoom > 1 or planner.favours_experts)
                     and (before.spacing, before.expert.start) == (own.configuration.spacing, given.start)
                 ):
                     recipe = planner.scheduler.going_on(recipe, f"expert {organ}")
@@ -254,6 +260,12 @@ def _recipe(planner: Planner, given: ExpertSettings, expert: Expert, size: Sized
     recipe = planner.scheduler.fine_tuning(
         given, size, seconds, patches, planner.recipes[ISOTROPIC], expert.start
     )
+    if expert.start == "generalist" and not given.learning_rate and recipe.steps < ZOOM_STEPS:
+        # So few steps at the full rate would only shake it.
+        rate = round(recipe.learning_rate * recipe.steps / ZOOM_STEPS, 6)
+        recipe = recipe.model_copy(
+            update={"learning_rate": rate, "head_learning_rate": given.head_learning_rate or rate}
+        )
     brief = expert.start != "random" and recipe.steps < TRUE_LABEL_STEPS
     if brief and all(f.complete for f in labelled) and "pseudo_weight" not in given.model_fields_set:
         return recipe.model_copy(update={"pseudo_weight": 0.0})

@@ -36,6 +36,10 @@ class Locator(NetworkStage):
         return bool(planner.experts)
 
     @classmethod
+    def share(cls, planner: Planner, given: LocatorSettings) -> float:
+        return given.share * planner.expert_worth**0.5
+
+    @classmethod
     def size(cls, planner: Planner, given: LocatorSettings, seconds: float) -> Sized:
         finest = 2 * planner.sized["student"].configuration.voxel_edge
         rungs = planner.sizer.unet_rungs(LOCATOR, given, given.spacing, LADDER, MIN_VIEW, finest)

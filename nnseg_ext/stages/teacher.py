@@ -11,7 +11,6 @@ from nnseg_ext.planning.settings import (
     Edge,
     Pretrained,
     Spacing,
-    changed_keys,
     networks_for,
 )
 from nnseg_ext.stages.base import Planned
@@ -54,10 +53,7 @@ class Teacher(NetworkStage):
     @classmethod
     def share(cls, planner: Planner, given: TeacherSettings) -> float:
         """It is worth less time where its labels fill less of a batch."""
-        fixed = f"{cls.section}.share" in changed_keys(planner.settings)
-        return given.share * (
-            1 if fixed else teacher_worth(planner) * math.sqrt(2 * planner.unlabelled_share)
-        )
+        return given.share * teacher_worth(planner) * math.sqrt(2 * planner.unlabelled_share)
 
     @classmethod
     def size(cls, planner: Planner, given: TeacherSettings, seconds: float) -> Sized:

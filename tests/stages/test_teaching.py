@@ -101,5 +101,8 @@ def test_strokes_give_no_score_and_completed_labels_say_what_is_one_piece(tmp_pa
         replace(cohort.sources, names=names), model := tmp_path / "model", settings, device="cpu"
     )
     assert selection.composition.largest_component == ["kidney", "liver"][len(kidneys) - 1 :]
+    assert (
+        np.mean(Work(tmp_path / "model.work").fold().store("3d_iso").load("phantom00").labels[:] == 0) > 0.4
+    )
     assert not selection.table and "accuracy is not known" in (model / "model_card.md").read_text()
     assert set(np.unique(stored(tmp_path / "model.labels/phantom00.nii.gz"))) == {0, 2, 6}
