@@ -27,7 +27,8 @@ def section(name: str, public: Any) -> Iterator[str]:
                 yield from section(f"{name}.{method}", own)
         return
     parameters = [own.replace(annotation=own.empty) for own in inspect.signature(public).parameters.values()]
-    yield f"`{name}{inspect.Signature([own for own in parameters if own.name != 'self'])}`"
+    signature = inspect.Signature([own for own in parameters if own.name != "self"])
+    yield "`" + name + re.sub(r"<function (\w+) at \w+>", r"\1", str(signature)) + "`"
     yield summary.strip()
     for title, text in zip(parts[::2], parts[1::2], strict=True):
         entries = [" ".join(each.split()) for each in re.split(r"\n(?=\S)", textwrap.dedent(text).strip())]

@@ -2,6 +2,7 @@ import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,7 @@ from nnseg_ext.data.workspace import Workspace
 from nnseg_ext.pipeline.run import run
 from nnseg_ext.pipeline.train import train
 from nnseg_ext.planning.settings import load_settings
+from nnseg_ext.training import timing
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -33,6 +35,13 @@ def pytest_collection_modifyitems(items):
         is_light = any(item.nodeid.startswith(f"tests/{each}") for each in QUICK)
         if is_light and not {"tiny", "learned", "real_data", "open_page"} & set(item.fixturenames):
             item.add_marker(pytest.mark.quick)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_trials():
+    """Tests fix their steps, so one rough timing of each network is enough."""
+    with patch.multiple(timing, WARM_UP_RUNS=0, TRIAL_RUNS=(1, 1)):
+        yield
 
 
 @pytest.fixture(scope="session")

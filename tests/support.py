@@ -39,6 +39,7 @@ TINY = [
         for stage in ("teacher", "student", "locator", "expert", "refiner")
         for key in ("epochs", "steps_per_epoch")
     ),
+    "refit=false",
     "student.epochs=4",  # Half of them are the 3D teacher's.
 ]
 

@@ -1,6 +1,7 @@
 """`nnseg demo`: two rounds of the labelling loop, on phantoms."""
 
 import logging
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,7 +29,7 @@ from nnseg_ext.reports.planes import PICTURE_PIXELS, font, three_planes
 log = logging.getLogger(__name__)
 
 # For each round: its slices, and its seconds of training.
-ROUNDS = ((60, 80), (40, 100))
+ROUNDS = ((70, 80), (50, 100))
 MARKER = "nnseg-demo.txt"
 LEGEND_PIXELS = 36
 
@@ -54,12 +55,13 @@ def demo(out: Path, device: str | None = None, settings: Settings | None = None)
         raise InputError(f"{out} holds other files. Choose another folder.")
     out.mkdir(parents=True, exist_ok=True)
     (out / MARKER).write_text("Made by `nnseg demo`. Every scan in this folder is synthetic.\n")
-    if not (phantoms := out / "patients").is_dir():
+    phantoms, rounds = out / "phantoms", [out / f"round{number + 1}" for number in range(len(ROUNDS))]
+    if not rounds[0].exists():
         log.info("Making phantoms")
+        shutil.rmtree(phantoms, ignore_errors=True)
         with staged(phantoms) as draft:
-            write_cohort(draft, full=8, sparse=0, unlabelled=0, test=3)
+            write_cohort(draft, full=10, sparse=0, unlabelled=0, test=3)
     cohort, model = Phantoms.at(phantoms), out / "model"
-    rounds = [out / f"round{number + 1}" for number in range(len(ROUNDS))]
     predictions = [out / f"predictions_{each.name}" for each in rounds[:-1]] + [out / "predictions"]
 
     for number, (count, seconds) in enumerate(ROUNDS):

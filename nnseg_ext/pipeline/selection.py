@@ -50,7 +50,7 @@ def select(trials: Sequence[Trial]) -> Selection:
         for organ in fold.plans.pipeline.experts
         if organ not in mapped
     ]
-    if maybe := fold.plans.pipeline.maybe_whole:
+    if (maybe := fold.plans.pipeline.maybe_whole) and fold.plans.pipeline.taught:
         verdicts = (f"{name} {'is' if name in planned.largest_component else 'is not'}" for name in maybe)
         notes.append(f"One piece in the completed labels: {', '.join(verdicts)}.")
     if not fold.split.validation:

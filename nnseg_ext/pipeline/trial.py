@@ -49,8 +49,8 @@ class Trial:
             base=self._bases[-1],
             experts=[organ for organ in pipeline.experts if self.atlas and classes[organ] in self.atlas.maps],
             largest_component=self.fold.pseudo_labels.compact(self.options.device)
-            if pipeline.maybe_whole
-            else list(pipeline.largest_component),
+            if pipeline.maybe_whole and pipeline.taught
+            else [*pipeline.largest_component, *pipeline.maybe_whole * bool(self.fold.split.validation)],
             checks_locator=pipeline.checks_locator,
         )
 

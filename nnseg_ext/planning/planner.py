@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from nnseg_ext.planning.catalogue import METHODS, MethodSpec, stage_types
 from nnseg_ext.planning.effects import unused
 from nnseg_ext.planning.fingerprint import CaseFacts, Fingerprint
 from nnseg_ext.planning.hardware import Hardware
-from nnseg_ext.planning.plans import PLANS_NAME, Decision, Pipeline, Plans, Recipe
+from nnseg_ext.planning.plans import LOCATOR, PLANS_NAME, Decision, Pipeline, Plans, Recipe
 from nnseg_ext.planning.scheduler import Scheduler
 from nnseg_ext.planning.settings import Settings, changed_keys, format_duration
 from nnseg_ext.planning.sizing import Sized, Sizer
@@ -33,6 +33,7 @@ CPU_BUDGET = 3600
 USUAL_TRAINING_SHARE, MIN_TRAINING_SHARE = 0.85, 0.4
 # From how much coarser the student is than the scans to the part of their share that experts get.
 EXPERT_WORTH = (1.05, 1.5), (0.15, 1)
+MANY_PATIENTS, MAX_OVERHEAD_SHARE = 12, 0.1
 # Building a network, loading its cases and saving it.
 STAGE_SETUP_SECONDS = 2.0
 
@@ -57,9 +58,8 @@ class Planner:
     """The validation cases of fold 0, if the folds are made already."""
     refits: bool = False
     """Whether the model ends by training on those too, where the settings do not say."""
+    method_reason: str = "set by you or the preset"
     validates: bool = False
-    favours_experts: bool = False
-    """Whether this is a round in which they get most of the time."""
     decisions: list[Decision] = field(default_factory=list)
     experts: list[str] = field(default_factory=list)
     unlabelled: list[CaseFacts] = field(default_factory=list)
@@ -70,6 +70,37 @@ class Planner:
     """By configuration."""
 
     def plan(self) -> Plans:
+        plans = self._plan()
+        if not self._is_hurried(plans):
+            return plans
+        reason = (
+            f"with {len(self.cohort.patients)} labelled patients and this budget, teachers and experts "
+            "would cost more than they add. A longer --budget brings them back"
+        )
+        settings = self.settings.model_copy(update={"method": "supervised", "atlas": False})
+        anew: dict[str, Any] = {"decisions": [], "unlabelled": [], "sized": {}, "recipes": {}}
+        return replace(self, settings=settings, method_reason=reason, **anew)._plan()
+
+    def _is_hurried(self, plans: Plans) -> bool:
+        """Whether a default run spends too long predicting, though a plain U-Net has labels enough."""
+        overhead = (
+            plans.pipeline.expected_seconds
+            - self.spent
+            - sum(r.expected_seconds for r in plans.recipes.values())
+        )
+        chosen = set(changed_keys(self.settings)) - {"seed"} or any(
+            map(self.dataset.imported, self.dataset.cases)
+        )
+        return (
+            self.refits
+            and self.validates
+            and not chosen
+            and not (self.start and LOCATOR in self.start.networks)
+            and len(self.cohort.patients) > MANY_PATIENTS
+            and overhead > MAX_OVERHEAD_SHARE * self.seconds
+        )
+
+    def _plan(self) -> Plans:
         settings, fingerprint = self.settings, self.fingerprint
         self._decide_method()
         self._explain_start()
@@ -214,7 +245,7 @@ class Planner:
         self.decide(
             "method",
             self.method.title or name,
-            "set by you or the preset" if self.settings.method else reason,
+            self.method_reason if self.settings.method else reason,
         )
 
     def _explain_start(self) -> None:
@@ -260,7 +291,9 @@ class Planner:
         compact = [name for name, verdict in verdicts.items() if verdict.compact]
         reasons = {name: verdict.reason for name, verdict in verdicts.items()}
         asks = (
-            self.method.reads == "pseudo_labels" and settings.largest_component and settings.compact is None
+            (self.method.reads == "pseudo_labels" or self.validates)
+            and settings.largest_component
+            and settings.compact is None
         )
         maybe_whole = [name for name, verdict in verdicts.items() if verdict.maybe_whole and asks]
         if settings.compact is not None:
@@ -278,7 +311,7 @@ class Planner:
         for name, reason in reasons.items():
             rules = ["atlas", "expert"] if name in experts else []
             rules += ["largest component"] if name in compact and settings.largest_component else []
-            rules += ["largest component, if its completed labels are one piece"] * (name in maybe_whole)
+            rules += ["largest component, if it turns out to be one piece"] * (name in maybe_whole)
             groups.setdefault(
                 (", ".join(rules) or "no atlas, expert or largest component", reason), []
             ).append(name)
@@ -303,7 +336,6 @@ class Planner:
             and not self.cohort.partial
             and not any(key.endswith(".share") for key in changed_keys(self.settings))
         ):
-            self.favours_experts = True
             shares = {section: kinds[section].round_share or share for section, share in shares.items()}
             reason = f"they go on from their own weights, so they gain nothing from the {self.role}'s time"
             self.decide("shares", "the experts get most of the time", reason)

@@ -85,7 +85,7 @@ class Pipeline(Strict):
     """How many unlabelled scans the method uses."""
     largest_component: tuple[str, ...]
     maybe_whole: tuple[str, ...] = ()
-    """These get that rule too if their completed labels are one piece, which no label shows."""
+    """No label shows whether these are one piece, so completed labels or else validation decide."""
     experts: tuple[str, ...]
     checks_locator: bool = False
     """As the model's `Composition` has it."""

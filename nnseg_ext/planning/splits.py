@@ -123,7 +123,8 @@ class Cohort:
         numbers = range(max(folds, len(earlier)))
         for patient in sorted(cases, key=lambda own: (own in seen, len(outlined[own])), reverse=True):
             if patient not in homes and (patient in whole or outlined[patient]):
-                allowed = numbers[patient in seen or not is_spare(patient) :]
+                is_full = Counter(homes.values())[0] >= max(len(cases) // folds, 1)
+                allowed = numbers[patient in seen or is_full or not is_spare(patient) :]
                 homes[patient] = min(allowed, key=Counter(homes.values()).__getitem__)
         return [
             {

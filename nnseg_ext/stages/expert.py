@@ -50,6 +50,9 @@ NARROW_TIME = 3
 # A longer run on true labels alone could forget what the unlabelled scans taught the generalist.
 TRUE_LABEL_STEPS = 1000
 
+# Of the student's steps in a round. An expert with fewer would fall behind it.
+OWN_START_SHARE = 0.1
+
 _STARTS = {
     "generalist": "the {}",
     "new_head": "the {} with a random head",
@@ -104,7 +107,7 @@ class OrganExpert(NetworkStage):
                     before
                     and before.expert
                     # On the same grid, a student that has learnt much since is the better start.
-                    and (group.zoom > 1 or planner.favours_experts)
+                    and (group.zoom > 1 or recipe.steps >= OWN_START_SHARE * planner.recipes[ISOTROPIC].steps)
                     and (before.spacing, before.expert.start) == (own.configuration.spacing, given.start)
                 ):
                     recipe = planner.scheduler.going_on(recipe, f"expert {organ}")

@@ -7,9 +7,9 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 import torch
-from nnunetv2.run.run_training import get_trainer_from_args
 from torch import distributed
 
+from nnseg_ext.data.files import read_json
 from nnseg_ext.data.locks import locked
 from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST
 from nnseg_ext.planning.catalogue import METHODS, stage_types
@@ -52,8 +52,12 @@ def train_stage(stage: "NetworkStage", device: torch.device) -> None:
         )
         torch.backends.cudnn.benchmark = True
         with contextlib.redirect_stdout(io.StringIO()):
-            trainer = get_trainer_from_args(
-                fold.dataset_name, stage.name, fold.name, stage.trainer_name, stage.owner, True, device
+            trainer = trainer_classes()[stage.trainer_name](
+                read_json(fold.preprocessed / f"{stage.owner}.json") | {"continue_training": True},
+                stage.name,
+                fold.name,
+                read_json(fold.preprocessed / "dataset.json"),
+                device,
             )
             trainer.quiet = True
             if file and not changes:

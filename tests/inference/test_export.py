@@ -126,7 +126,7 @@ def test_an_archive_writes_nothing_and_a_bad_one_is_refused(learned, scan, tmp_p
     assert not list(tmp_path.rglob("escaped.txt")) and list(file.parent.iterdir()) == [file]
 
     with zipfile.ZipFile(tmp_path / "later.nnseg", "w") as archive:
-        archive.writestr("model.json", json.dumps({"format_version": 2}))
+        archive.writestr("model.json", json.dumps({"format_version": 99}))
     with zipfile.ZipFile(tmp_path / "swollen.nnseg", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("model.json", " " * 10**7)
     (tmp_path / "cut.nnseg").write_bytes(file.read_bytes()[:9999])

@@ -70,6 +70,7 @@ def test_an_expert_is_judged_on_the_claims_that_the_model_would_keep(tiny, monke
         np.zeros_like(labels.voxels),
     )
     monkeypatch.setattr(Experts, "locate", lambda *_: located)
+    monkeypatch.setattr(Experts, "placed_by", lambda *_: located.placements)
     monkeypatch.setattr(Experts, "claims", lambda *_: [perfect])
     monkeypatch.setattr(Segmenter, "labelling", lambda *_: Labelling(nothing.copy()))
     truth = tiny.dataset.annotation(tiny.dataset.cases[case])

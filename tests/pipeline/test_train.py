@@ -102,7 +102,7 @@ def test_a_refused_run_leaves_nothing(tmp_path, cohort):
 
 
 def test_sparse_labels_alone_train_every_stage(tmp_path):
-    cohort = write_cohort(tmp_path / "data", 0, 3, 0, 1, spacing=8, every=3)
+    cohort = write_cohort(tmp_path / "data", 0, 4, 0, 1, spacing=8, every=2)
     selection = run(
         replace(cohort.sources, slices=None, sparse=True), tmp_path / "model", load_settings(overrides=TINY)
     )

@@ -23,7 +23,9 @@ def decide(tmp_path_factory, cohort):
     fold = planned(folder, cohort.sources)
     measured = take_fingerprint(fold.dataset, folder / "records")
 
-    def plans(hardware, budget, labelled, unlabelled, spacing=(1, 1, 1), size=400, hounsfield=True):
+    def plans(
+        hardware, budget, labelled, unlabelled, spacing=(1, 1, 1), size=400, hounsfield=True, refits=False
+    ):
         shape = tuple(round(size / mm) for mm in spacing)
         grid, cases = Grid(np.diag([*spacing[::-1], 1]), shape[::-1]), []
         for number in range(labelled + unlabelled):
@@ -34,8 +36,10 @@ def decide(tmp_path_factory, cohort):
             cases.append(replace(facts, case=case, intensities=samples, **own))
         with fold.workspace.activated(), pytest.MonkeyPatch.context() as patch:
             patch.setattr(fold.dataset, "needs_teacher", lambda _: True)
-            settings = load_settings(overrides=["experts=aorta"])
-            return Planner(fold.dataset, replace(measured, cases=cases), settings, hardware, budget).plan()
+            settings = load_settings(overrides=[] if refits else ["experts=aorta"])
+            return Planner(
+                fold.dataset, replace(measured, cases=cases), settings, hardware, budget, refits=refits
+            ).plan()
 
     return plans
 
@@ -114,3 +118,12 @@ def test_thick_slices_stay_as_they_are_unless_they_are_ct(decide, thick):
     )
     assert len(set(ct.spacing)) == 1 and mri.voxel_edge == pytest.approx(ct.voxel_edge, abs=0.02)
     assert mri.spacing[thick] == 8 and mri.spacing[thick - 1] == mri.spacing[thick - 2] < ct.voxel_edge
+
+
+def test_a_hurried_run_on_many_patients_trains_a_plain_unet(decide):
+    hurried, few, calm = (
+        decide(LAPTOP, budget, labelled, 5, refits=True)
+        for budget, labelled in ((300, 40), (300, 6), (DAY, 40))
+    )
+    assert list(hurried.configurations) == ["3d_iso", "final_3d_iso"]
+    assert "2d" in few.configurations and {"2d", "expert_aorta"} <= calm.configurations.keys()

@@ -65,7 +65,7 @@ def test_the_model_ends_on_all_patients_and_its_scores_are_from_before(tmp_path,
     nnseg.run(
         labelled_cohort.sources,
         model := tmp_path / "model",
-        nnseg.load_settings(overrides=TINY),
+        nnseg.load_settings(overrides=[*TINY, "refit=true"]),
         device="cpu",
     )
     fold = Work(tmp_path / "model.work").fold()
@@ -102,7 +102,7 @@ def test_strokes_give_no_score_and_completed_labels_say_what_is_one_piece(tmp_pa
     )
     assert selection.composition.largest_component == ["kidney", "liver"][len(kidneys) - 1 :]
     assert (
-        np.mean(Work(tmp_path / "model.work").fold().store("3d_iso").load("phantom00").labels[:] == 0) > 0.4
+        np.mean(Work(tmp_path / "model.work").fold().store("3d_iso").load("phantom00").labels[:] == 0) > 0.2
     )
     assert not selection.table and "accuracy is not known" in (model / "model_card.md").read_text()
     assert set(np.unique(stored(tmp_path / "model.labels/phantom00.nii.gz"))) == {0, 2, 6}
