@@ -121,7 +121,9 @@ class Cohort:
         }
         homes = {patient: fold for patient, fold in homes.items() if fold or patient not in seen}
         numbers = range(max(folds, len(earlier)))
-        for patient in sorted(cases, key=lambda own: (own in seen, len(outlined[own])), reverse=True):
+        for patient in sorted(
+            cases, key=lambda own: (own in seen, len(outlined[own]), own in whole), reverse=True
+        ):
             if patient not in homes and (patient in whole or outlined[patient]):
                 is_full = Counter(homes.values())[0] >= max(len(cases) // folds, 1)
                 allowed = numbers[patient in seen or is_full or not is_spare(patient) :]
