@@ -1,7 +1,7 @@
 """A run's completed label maps, in a folder of the user's. One that is corrected there is a label."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from nnseg_ext.data.artifacts import Key
@@ -14,7 +14,12 @@ from nnseg_ext.data.sources import SourceCase
 from nnseg_ext.data.volumes import image_files, read_grid, read_label_values, write_volume
 from nnseg_ext.errors import Problems
 from nnseg_ext.geometry.straightening import Straightening
-from nnseg_ext.progress import map_cases
+from nnseg_ext.inference.folder import load_model
+from nnseg_ext.inference.segmenter import Options
+from nnseg_ext.networks.devices import choose_device
+from nnseg_ext.planning.planner import MANY_PATIENTS
+from nnseg_ext.planning.splits import read_cohort
+from nnseg_ext.progress import map_cases, track
 from nnseg_ext.training.fold import Fold
 from nnseg_ext.training.pseudo_files import PseudoFiles
 
@@ -55,15 +60,14 @@ class CompletedLabels:
             self.output.receipt(name).sign_over({"command": self.output.command, "values": None})
             log.info(f"Your correction is now {files.file(case).rename(self.output.folder / name)}")
 
-    def write(self, fold: Fold, cases: Sequence[SourceCase], orientation: str | None) -> int:
-        """Each on its scan's own grid. Gives their number."""
-        names, completed = (
-            fold.dataset.user_names,
-            fold.split.pseudo_labelled if fold.plans.pipeline.taught else [],
-        )
+    def write(
+        self, fold: Fold, files: Mapping[str, Path], cases: Sequence[SourceCase], orientation: str | None
+    ) -> int:
+        """From `files`, by case, each onto its scan's own grid. Gives their number."""
+        names = fold.dataset.user_names
 
         def update(case: SourceCase) -> None:
-            name, source = f"{case.name}{ENDING}", fold.pseudo_labels.files.file(case.name)
+            name, source = f"{case.name}{ENDING}", files[case.name]
             receipt, key = self.output.receipt(name), Key.of(_values(names), files=[source]).digest
             if receipt.edit() or (receipt.file.exists() and receipt.facts().get("source") == key):
                 return
@@ -74,11 +78,7 @@ class CompletedLabels:
             with self.output.writing(name, source=key, values=_values(names)) as draft:
                 write_volume(draft, Straightening.of(grid).restore(values.voxels), grid)
 
-        own = [
-            case
-            for case in cases
-            if case.name in completed and fold.pseudo_labels.files.file(case.name).exists()
-        ]
+        own = [case for case in cases if case.name in files and files[case.name].exists()]
         for name in self.output.written().keys() - {COLOUR_TABLE, *(f"{case.name}{ENDING}" for case in own)}:
             if not self.output.receipt(name).edit():
                 self.output.withdraw(name)
@@ -86,6 +86,22 @@ class CompletedLabels:
         if own:
             self.output.write_text(COLOUR_TABLE, legend_texts(names)[COLOUR_TABLE])
         return len(own)
+
+
+def completed_files(fold: Fold, model: Path, device: str | None) -> dict[str, Path]:
+    """By case, on the data set's grids: the pseudo-labels or, without a teacher, the model's own labels."""
+    if fold.plans.pipeline.taught:
+        return {case: fold.pseudo_labels.files.file(case) for case in fold.split.pseudo_labelled}
+    dataset, partial = fold.dataset, read_cohort(fold.preprocessed).partial
+    if not 0 < len(partial) <= MANY_PATIENTS:
+        return {}
+    predictor, files = load_model(model, Options(choose_device(device)))[0], {}
+    for name in track(partial, "Completing labels"):
+        scan, labels = dataset.read(dataset.cases[name])
+        classes = dataset.annotation(dataset.cases[name], labels).completed(predictor.segment(scan))
+        files[name] = fold.records / "completed" / f"{name}{ENDING}"
+        write_volume(files[name], dataset.user_names.decode(classes), scan.grid)
+    return files
 
 
 def _values(names: Names) -> dict[str, int]:

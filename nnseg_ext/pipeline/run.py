@@ -24,7 +24,7 @@ from nnseg_ext.inference.folder import MANIFEST, check_destination
 from nnseg_ext.inference.predict import assumed_orientation, by_orientation
 from nnseg_ext.networks.devices import choose_device
 from nnseg_ext.pipeline import starts
-from nnseg_ext.pipeline.completed import CompletedLabels
+from nnseg_ext.pipeline.completed import CompletedLabels, completed_files
 from nnseg_ext.pipeline.jobs import Engine
 from nnseg_ext.pipeline.report import report_file
 from nnseg_ext.pipeline.selection import Selection
@@ -151,7 +151,10 @@ def run(
             work.remember(scans=scans, start=origin if fresh or not trained else work.recall("start"))
 
         selection = train(DATASET, out, (0,), Engine(device), work.workspace, work.origin())
-        if (fold := work.fold()) and (count := completed.write(fold, cases, sources.orientation)):
+        fold = work.fold()
+        if fold and (
+            count := completed.write(fold, completed_files(fold, out, device), cases, sources.orientation)
+        ):
             log.info(
                 f"Completed label maps of {count} scans are in {completed.output.folder}. Correct any of "
                 "them there and repeat this command: it then counts as a label."

@@ -13,11 +13,21 @@ from nnseg_ext.data.dataset import Dataset
 from nnseg_ext.data.formats import nifti
 from nnseg_ext.data.frozen import thawed
 from nnseg_ext.errors import InputError
+from nnseg_ext.networks.configuration import Configuration
 from nnseg_ext.planning.catalogue import METHODS, MethodSpec, stage_types
 from nnseg_ext.planning.effects import unused
 from nnseg_ext.planning.fingerprint import CaseFacts, Fingerprint
 from nnseg_ext.planning.hardware import Hardware
-from nnseg_ext.planning.plans import LOCATOR, PLANS_NAME, Decision, Pipeline, Plans, Recipe
+from nnseg_ext.planning.plans import (
+    ISOTROPIC,
+    LOCATOR,
+    PLANS_NAME,
+    TEACHER_3D,
+    Decision,
+    Pipeline,
+    Plans,
+    Recipe,
+)
 from nnseg_ext.planning.scheduler import Scheduler
 from nnseg_ext.planning.settings import Settings, changed_keys, format_duration
 from nnseg_ext.planning.sizing import Sized, Sizer
@@ -33,7 +43,9 @@ CPU_BUDGET = 3600
 USUAL_TRAINING_SHARE, MIN_TRAINING_SHARE = 0.85, 0.4
 # From how much coarser the student is than the scans to the part of their share that experts get.
 EXPERT_WORTH = (1.05, 1.5), (0.15, 1)
+# A run is hurried with this many patients and this share for predicting, or with fewer steps and views.
 MANY_PATIENTS, MAX_OVERHEAD_SHARE = 12, 0.1
+MIN_STEPS, MEMORISING_VIEWS = 1000, 120
 # Building a network, loading its cases and saving it.
 STAGE_SETUP_SECONDS = 2.0
 
@@ -74,31 +86,42 @@ class Planner:
         if not self._is_hurried(plans):
             return plans
         reason = (
-            f"with {len(self.cohort.patients)} labelled patients and this budget, teachers and experts "
-            "would cost more than they add. A longer --budget brings them back"
+            "in so little time, teachers and experts cost more than they add. A longer --budget brings them"
         )
         settings = self.settings.model_copy(update={"method": "supervised", "atlas": False})
         anew: dict[str, Any] = {"decisions": [], "unlabelled": [], "sized": {}, "recipes": {}}
         return replace(self, settings=settings, method_reason=reason, **anew)._plan()
 
     def _is_hurried(self, plans: Plans) -> bool:
-        """Whether a default run spends too long predicting, though a plain U-Net has labels enough."""
+        """Whether a run without settings lacks time more than labels, so that a plain U-Net does better."""
+        pipeline, chosen = plans.pipeline, set(changed_keys(self.settings)) - {"seed"}
+        if not self.refits or chosen or any(map(self.dataset.imported, self.dataset.cases)):
+            return False
+        # A round keeps its experts. Without validation, only completed labels can tell what to clean up.
+        if (self.start and LOCATOR in self.start.networks) or (pipeline.maybe_whole and not self.validates):
+            return False
+        steps = sum(plans.recipes[name].steps for name in (TEACHER_3D, ISOTROPIC) if name in plans.recipes)
         overhead = (
-            plans.pipeline.expected_seconds
+            pipeline.expected_seconds
             - self.spent
-            - sum(r.expected_seconds for r in plans.recipes.values())
+            - sum(own.expected_seconds for own in plans.recipes.values())
         )
-        chosen = set(changed_keys(self.settings)) - {"seed"} or any(
-            map(self.dataset.imported, self.dataset.cases)
+        crowded = len(self.cohort.patients) > MANY_PATIENTS and overhead > MAX_OVERHEAD_SHARE * self.seconds
+        return crowded or (steps < MIN_STEPS and not self.lacks_labels)
+
+    @property
+    def lacks_labels(self) -> bool:
+        """Whether a plain U-Net would see its labels often enough to learn them by heart."""
+        size = self.sized["student"]
+        return self.views(size.configuration, self.seconds / size.speed.step) >= MEMORISING_VIEWS
+
+    def views(self, network: Configuration, steps: float) -> float:
+        """How often so many batches of true labels show each labelled scan."""
+        view = np.multiply(network.patch_size, network.spacing)
+        tiles = sum(
+            np.maximum(facts.extent[-len(view) :] / view, 1).prod() for facts in self.fingerprint.labelled
         )
-        return (
-            self.refits
-            and self.validates
-            and not chosen
-            and not (self.start and LOCATOR in self.start.networks)
-            and len(self.cohort.patients) > MANY_PATIENTS
-            and overhead > MAX_OVERHEAD_SHARE * self.seconds
-        )
+        return steps * network.batch_size / tiles
 
     def _plan(self) -> Plans:
         settings, fingerprint = self.settings, self.fingerprint

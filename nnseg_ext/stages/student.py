@@ -94,7 +94,7 @@ class Student(NetworkStage):
         yield (
             ISOTROPIC,
             own.to_json(),
-            recipe if TEACHER_3D in planner.recipes else _trust_less(planner, given, recipe),
+            _trust_less(planner, given, recipe),
         )
 
     @classmethod
@@ -151,9 +151,7 @@ def with_room_for_unlabelled(planner: Planner, size: Sized) -> Sized:
 
 
 def _deform_more(planner: Planner, given: StudentSettings, own: Configuration, recipe: Recipe) -> Recipe:
-    patches = recipe.steps * own.batch_size * (1 - planner.unlabelled_share if planner.method.reads else 1)
-    view = np.multiply(own.patch_size, own.spacing)
-    views = patches / sum(np.maximum(facts.extent / view, 1).prod() for facts in planner.fingerprint.labelled)
+    views = planner.views(own, recipe.steps * (1 - planner.unlabelled_share if planner.method.reads else 1))
     if "distort" in given.model_fields_set or views < STRONG_DEFORMATION_VIEWS:
         return recipe
     planner.decide(
@@ -163,7 +161,9 @@ def _deform_more(planner: Planner, given: StudentSettings, own: Configuration, r
 
 
 def _trust_less(planner: Planner, given: StudentSettings, recipe: Recipe) -> Recipe:
-    teacher = planner.recipes.get(TEACHER)
+    teacher, second = map(planner.recipes.get, (TEACHER, TEACHER_3D))
+    if second and (second.steps >= WEAK_TEACHER_STEPS or planner.lacks_labels):
+        return recipe
     if (
         not teacher
         or teacher.steps >= WEAK_TEACHER_STEPS

@@ -131,3 +131,18 @@ def test_demo_scores_unseen_phantoms_and_draws_one(tmp_path):
     assert np.asarray(Image.open(tmp_path / "demo/overlay.png")).std(axis=2).max() > 50
     with pytest.raises(InputError, match="holds other files"):
         demo(tmp_path)
+
+
+def test_a_run_without_a_teacher_fills_in_between_the_drawn_slices_itself(tmp_path):
+    cohort = write_cohort(tmp_path / "data", 0, 2, 0, 0, spacing=12, every=2)
+    run(
+        cohort.sources,
+        tmp_path / "model",
+        load_settings(overrides=[*TINY, "method=supervised", "atlas=false"]),
+    )
+    (result,) = predict(tmp_path / "model", cohort.sources.images / "phantom00.nii.gz", tmp_path / "out")
+    completed, drawn = (
+        stored(folder / result.name) for folder in (tmp_path / "model.labels", cohort.sources.labels)
+    )
+    assert np.array_equal(completed[..., ::2], drawn[..., ::2])
+    assert np.array_equal(completed[..., 1::2], stored(result)[..., 1::2])

@@ -120,10 +120,11 @@ def test_thick_slices_stay_as_they_are_unless_they_are_ct(decide, thick):
     assert mri.spacing[thick] == 8 and mri.spacing[thick - 1] == mri.spacing[thick - 2] < ct.voxel_edge
 
 
-def test_a_hurried_run_on_many_patients_trains_a_plain_unet(decide):
+def test_a_hurried_run_trains_a_plain_unet(decide):
     hurried, few, calm = (
         decide(LAPTOP, budget, labelled, 5, refits=True)
-        for budget, labelled in ((300, 40), (300, 6), (DAY, 40))
+        for budget, labelled in ((300, 40), (1800, 1), (DAY, 40))
     )
     assert list(hurried.configurations) == ["3d_iso", "final_3d_iso"]
+    assert list(decide(LAPTOP, 200, 4, 5, refits=True).configurations) == ["3d_iso"]
     assert "2d" in few.configurations and {"2d", "expert_aorta"} <= calm.configurations.keys()
