@@ -19,10 +19,8 @@ from nnseg_ext.planning.effects import unused
 from nnseg_ext.planning.fingerprint import CaseFacts, Fingerprint
 from nnseg_ext.planning.hardware import Hardware
 from nnseg_ext.planning.plans import (
-    ISOTROPIC,
     LOCATOR,
     PLANS_NAME,
-    TEACHER_3D,
     Decision,
     Pipeline,
     Plans,
@@ -43,9 +41,9 @@ CPU_BUDGET = 3600
 USUAL_TRAINING_SHARE, MIN_TRAINING_SHARE = 0.85, 0.4
 # From how much coarser the student is than the scans to the part of their share that experts get.
 EXPERT_WORTH = (1.05, 1.5), (0.15, 1)
-# A run is hurried with this many patients and this share for predicting, or with fewer steps and views.
+# A run is hurried with this many patients and this share for predicting, or with less width and views.
 MANY_PATIENTS, MAX_OVERHEAD_SHARE = 12, 0.1
-MIN_STEPS, MEMORISING_VIEWS = 1000, 120
+MIN_WIDTH, MEMORISING_VIEWS = 16, 150
 # Building a network, loading its cases and saving it.
 STAGE_SETUP_SECONDS = 2.0
 
@@ -100,14 +98,13 @@ class Planner:
         # A round keeps its experts. Without validation, only completed labels can tell what to clean up.
         if (self.start and LOCATOR in self.start.networks) or (pipeline.maybe_whole and not self.validates):
             return False
-        steps = sum(plans.recipes[name].steps for name in (TEACHER_3D, ISOTROPIC) if name in plans.recipes)
         overhead = (
             pipeline.expected_seconds
             - self.spent
             - sum(own.expected_seconds for own in plans.recipes.values())
         )
         crowded = len(self.cohort.patients) > MANY_PATIENTS and overhead > MAX_OVERHEAD_SHARE * self.seconds
-        return crowded or (steps < MIN_STEPS and not self.lacks_labels)
+        return crowded or (self.sized["student"].configuration.width < MIN_WIDTH and not self.lacks_labels)
 
     @property
     def lacks_labels(self) -> bool:
