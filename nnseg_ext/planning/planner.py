@@ -41,9 +41,9 @@ CPU_BUDGET = 3600
 USUAL_TRAINING_SHARE, MIN_TRAINING_SHARE = 0.85, 0.4
 # From how much coarser the student is than the scans to the part of their share that experts get.
 EXPERT_WORTH = (1.05, 1.5), (0.15, 1)
-# A run is hurried with this many patients and this share for predicting, or with less width and views.
+# A run is hurried with this many patients and this share for predicting, or with a small student and few views.
 MANY_PATIENTS, MAX_OVERHEAD_SHARE = 12, 0.1
-MIN_WIDTH, MEMORISING_VIEWS = 16, 150
+SMALL_WIDTH, SMALL_PATCH, MEMORISING_VIEWS = 16, 32**3, 190
 # Building a network, loading its cases and saving it.
 STAGE_SETUP_SECONDS = 2.0
 
@@ -104,7 +104,9 @@ class Planner:
             - sum(own.expected_seconds for own in plans.recipes.values())
         )
         crowded = len(self.cohort.patients) > MANY_PATIENTS and overhead > MAX_OVERHEAD_SHARE * self.seconds
-        return crowded or (self.sized["student"].configuration.width < MIN_WIDTH and not self.lacks_labels)
+        student = self.sized["student"].configuration
+        is_small = student.width <= SMALL_WIDTH and math.prod(student.patch_size) <= SMALL_PATCH
+        return crowded or (is_small and not self.lacks_labels)
 
     @property
     def lacks_labels(self) -> bool:

@@ -162,7 +162,8 @@ def _deform_more(planner: Planner, given: StudentSettings, own: Configuration, r
 
 def _trust_less(planner: Planner, given: StudentSettings, recipe: Recipe) -> Recipe:
     teacher, second = map(planner.recipes.get, (TEACHER, TEACHER_3D))
-    if second and (second.steps >= WEAK_TEACHER_STEPS or planner.lacks_labels):
+    # Pseudo-labels are better where true slices or strokes hold them in place.
+    if second and (second.steps >= WEAK_TEACHER_STEPS or planner.lacks_labels or planner.cohort.partial):
         return recipe
     if (
         not teacher
