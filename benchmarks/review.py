@@ -16,10 +16,12 @@ def main(splits: list[Path], method: str = "default") -> None:
     for split in splits:
         scores = pd.read_csv(split / "scores/cases.csv").query("method == @method").dropna(subset="dice")
         both = scores.merge(pd.read_csv(split / method / "review.csv"), on=["case", "structure"])
-        ranks = [-own["doubt"].corr(own["dice"], "spearman") for _, own in both.groupby("structure")]
+        ranks = pd.Series(
+            [-own["doubt"].corr(own["dice"], "spearman") for _, own in both.groupby("structure")]
+        )
         poor = both["dice"] < POOR_DICE
         found = poor & (both["doubt"].rank(ascending=False) <= round(CHECKED_SHARE * len(both)))
-        correlation = f"{pd.Series(ranks).mean():.2f} ({min(ranks):.2f} to {max(ranks):.2f})"
+        correlation = f"{ranks.mean():.2f} ({ranks.min():.2f} to {ranks.max():.2f})"
         print(f"| {split.name} | {correlation} | {found.sum()} of {poor.sum()} |")
 
 

@@ -100,18 +100,28 @@ class Bench:
             ours, theirs = (Measured(seconds[0], gigabytes, "") for gigabytes, seconds in runs)
             yield f"training step, {size}", ours, theirs, f"{1 - runs[0][1][1] / ours.seconds:.0%} on data"
 
+    def cubic(self) -> Iterator[Row]:
+        return self._stock_rows(cubic=True)
+
+    def _stock_rows(self, cubic: bool) -> Iterator[Row]:
+        stock = self.stock(self.trained.plans, self.classes, cubic, trained=True)
+        for scans in ("scan", "folder"):
+            ours, theirs = (self.predict(tool, stock, scans, cubic) for tool in ("nnseg", "nnU-Net"))
+            pairs = self._results("nnU-Net", stock, scans), self._results("nnseg", stock, scans)
+            agreement = f"agreement from {min(self._dice(*pairs)):.4f}"
+            yield f"predict, small, {scans}, {_mode(cubic)}", ours, theirs, agreement
+
     def small(self) -> Iterator[Row]:
-        for cubic in (True, False):
-            stock = self.stock(self.trained.plans, self.classes, cubic, trained=True)
-            for scans in ("scan", "folder"):
-                ours, theirs = (self.predict(tool, stock, scans, cubic) for tool in ("nnseg", "nnU-Net"))
-                pairs = self._results("nnU-Net", stock, scans), self._results("nnseg", stock, scans)
-                agreement = f"agreement from {min(self._dice(*pairs)):.4f}"
-                yield f"predict, small, {scans}, {_mode(cubic)}", ours, theirs, agreement
+        yield from self._stock_rows(cubic=False)
+        stock = self.stock(self.trained.plans, self.classes, False, trained=True)
+        theirs, bare = (
+            self.predict("nnU-Net", stock, "folder", False),
+            self._results("nnU-Net", stock, "folder"),
+        )
         ours, names = self.predict("nnseg", self.model, "folder", False), self.trained.names
         truth = [names.read_labels(file).voxels for file in sorted((self.data / "labels").iterdir())]
         own = [names.encode(each, "result") for each in self._results("nnseg", self.model, "folder")]
-        dice = (100 * mean_of_defined(self._dice(truth, each)) for each in (own, pairs[0]))
+        dice = (100 * mean_of_defined(self._dice(truth, each)) for each in (own, bare))
         yield "whole model, small, folder", ours, theirs, "Dice {:.1f} against {:.1f}".format(*dice)
 
     def full(self) -> Iterator[Row]:
@@ -224,7 +234,7 @@ def main(
     scans: Path | None = None,
     names: Path | None = None,
     model: Path | None = None,
-    jobs: str = "start,plan,train,small,full,memory",
+    jobs: str = "start,plan,train,small,cubic,full,memory",
     copies: int = typer.Option(3, help="How often each scan is in the data set that is planned."),
     device: str | None = None,
 ) -> None:

@@ -41,7 +41,7 @@ CPU_BUDGET = 3600
 USUAL_TRAINING_SHARE, MIN_TRAINING_SHARE = 0.85, 0.4
 # From how much coarser the student is than the scans to the part of their share that experts get.
 EXPERT_WORTH = (1.05, 1.5), (0.15, 1)
-# A run is hurried with this many patients and this share for predicting, or with a small student and few views.
+# A run is hurried past these patients and this share for predicting, or with a small student and few views.
 MANY_PATIENTS, MAX_OVERHEAD_SHARE = 12, 0.1
 SMALL_WIDTH, SMALL_PATCH, MEMORISING_VIEWS = 16, 32**3, 190
 # Building a network, loading its cases and saving it.
