@@ -3,7 +3,8 @@
     python benchmarks/filling.py IMAGES LABELS NAMES OUT --every 10 --budget 10m
 
 It keeps one axial slice in `--every` of the labels, in any format, and scores both on the other slices.
-It needs the package itk-morphologicalcontourinterpolation. The same command resumes.
+It needs the package itk-morphologicalcontourinterpolation. That ITK and SimpleITK's can crash as the process
+ends, after the table is printed. The same command resumes.
 """
 
 import json

@@ -102,8 +102,8 @@ def _checked_slices(
         if (unlisted := np.flatnonzero(stray.any(axis=(1, 2)))).size:
             stored = sorted(grid.slice_index(int(index)) for index in unlisted)
             name = list(names.structures)[classes[stray][0] - 1]
-            where = "outside its listed slices" if isinstance(listed, dict) else f"on the slices {stored}"
-            raise InputError(f"{source}: {name} is drawn on but not listed, {where}. Slices count from 0.")
+            which = f"some slices of {name}" if isinstance(listed, dict) else f"slices {stored}"
+            raise InputError(f"{source}: {which} are drawn on but not listed. Slices count from 0.")
     return slices
 
 

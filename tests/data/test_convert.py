@@ -160,7 +160,7 @@ def test_skewed_cosines_keep_their_header_and_a_tilt_is_straightened(tmp_path):
     assert len(before) == len(after) and KDTree(before).query(after)[0].max() <= 0.5
 
 
-def test_one_run_gives_the_summary_and_every_kind_of_problem(tmp_path, caplog, capsys):
+def test_one_run_gives_every_kind_of_problem_and_only_a_good_one_the_summary(tmp_path, caplog, capsys):
     given = sources(
         tmp_path, dict.fromkeys(["good", "fine", "scaled", "nan", "empty"], ORGAN.astype(np.uint8))
     )
@@ -172,9 +172,15 @@ def test_one_run_gives_the_summary_and_every_kind_of_problem(tmp_path, caplog, c
     with caplog.at_level("INFO", "nnseg_ext"), pytest.raises(InputError) as refusal:
         converted(tmp_path, given)
     assert re.findall(r"(\w+)\.nii\.gz: ", str(refusal.value)) == ["empty", "nan", "scaled", "stray"]
+    assert not capsys.readouterr().out
+    for name in ("empty", "nan", "scaled", "stray"):
+        for folder in (given.images, given.labels):
+            (folder / f"{name}.nii.gz").unlink(missing_ok=True)
+    with caplog.at_level("INFO", "nnseg_ext"):
+        converted(tmp_path, given)
     summary = capsys.readouterr().out
     assert re.search(r"good +good +24 x 24 x 24 +1 x 1 x 1 +24 of 24", summary)
-    assert re.search(rf"liver +1 +3 +0 +0 +51 +{ORGAN.sum() / 1000:.1f} ", summary)
+    assert re.search(rf"liver +1 +2 +0 +0 +34 +{ORGAN.sum() / 1000:.1f} ", summary)
 
 
 def test_region_labels_are_refused_by_name(tmp_path):

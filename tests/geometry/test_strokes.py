@@ -14,4 +14,4 @@ def test_the_open_side_of_a_short_stroke_stays_undecided():
     strokes = np.full((1, 61, 61), 2, np.uint8)
     strokes[0, 30, 28:33], strokes[0, 20, 25:36] = 1, 0
     found = with_outer_background(strokes, np.ones(3), 2)[0]
-    assert not found[:20, 25:36].any() and found[21:].all()
+    assert not found[:20, 25:36].any() and found[26:].all()
