@@ -127,7 +127,7 @@ def plot(table: pd.DataFrame, file: Path) -> None:
     for panel, (cost, title) in zip(figure.subplots(1, 3, sharey=True), COSTS.items(), strict=True):
         for way, own in table.groupby("way", sort=False):
             panel.plot(own[cost], own["dice"], "k*" if way == ALL else "o-", label=way, markersize=7)
-        panel.set(xlabel=title, xscale="log")
+        panel.set(xlabel=title, xlim=(0, None))
         panel.grid(alpha=0.3)
     figure.axes[0].set_ylabel("Dice (%)")
     figure.legend(
