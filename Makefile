@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST := OMP_NUM_THREADS=1 NUMPY_MADVISE_HUGEPAGE=0 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: install demo quick test lint gpu reference
+.PHONY: install demo quick test slow lint gpu reference
 
 install: $(INSTALLED)
 
@@ -15,13 +16,16 @@ demo: $(INSTALLED)
 	$(BIN)/nnseg demo
 
 quick: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -m quick
+	$(PYTEST) -m quick
 
 reference: $(INSTALLED)
 	$(BIN)/python docs/reference.py > docs/api.md
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+	$(PYTEST) -m "not slow"
+
+slow: $(INSTALLED)
+	$(PYTEST) -m slow
 
 gpu: $(INSTALLED)
 	$(BIN)/python -m pytest tests/test_device.py

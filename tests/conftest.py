@@ -18,6 +18,11 @@ from nnseg_ext.training import timing
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
+# For `make slow`: each takes long, and a quicker test covers the same code.
+SLOW = (
+    *("budget[japa-methods]", "budget[intestine-networks]", "budget[intestine-alpha]", "killed_at_random"),
+    *("predicts[student-swinunetr]", "is_used[1]", "is_used[2]", "nnunets_result[SimpleITKIO]"),
+)
 # For `make quick`: those of these that need no trained model, real data or browser.
 QUICK = (
     *("atlas", "data", "geometry", "labelling", "evaluation/test_scores", "inference/test_window"),
@@ -32,6 +37,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         for fixture in {"learned", "trained"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(fixture))
+        if any(each in item.name for each in SLOW):
+            item.add_marker(pytest.mark.slow)
         is_light = any(item.nodeid.startswith(f"tests/{each}") for each in QUICK)
         if is_light and not {"tiny", "learned", "real_data", "open_page"} & set(item.fixturenames):
             item.add_marker(pytest.mark.quick)

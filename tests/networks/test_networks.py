@@ -89,10 +89,11 @@ def test_a_wrong_weights_file_is_refused(tmp_path):
 
 
 def test_a_failed_download_is_an_error_that_names_the_cure(monkeypatch):
-    def offline(*arguments):
+    def offline(*arguments, **options):
         raise ConnectionError
 
     monkeypatch.setattr(imagenet, "hf_hub_download", offline)
+    monkeypatch.setattr(imagenet, "try_to_load_from_cache", lambda *_, **options: None)
     with pytest.raises(InputError, match=r"--set teacher\.weights=FILE"):
         imagenet.load_imagenet(SwinUNet(1, 2), SWIN_T, "imagenet")
 
