@@ -18,10 +18,11 @@ from nnseg_ext.training import timing
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
-# For `make slow`: each takes long, and a quicker test covers the same code.
+# For `make slow`. With these, CI would take over 15 minutes on two slow cores.
 SLOW = (
     *("budget[japa-methods]", "budget[intestine-networks]", "budget[intestine-alpha]", "killed_at_random"),
     *("predicts[student-swinunetr]", "is_used[1]", "is_used[2]", "nnunets_result[SimpleITKIO]"),
+    "folds_label_counts_sweeps",
 )
 # For `make quick`: those of these that need no trained model, real data or browser.
 QUICK = (
