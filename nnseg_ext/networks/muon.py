@@ -38,25 +38,25 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            for weight in group["params"] if group.get("orthogonal") else ():
+        # The gradient scaler leaves it to a fused optimiser to skip a step that overflowed.
+        taken: Any = 1 if (overflow := getattr(self, "found_inf", None)) is None else (overflow == 0).float()
+        for group in (group for group in self.param_groups if group.get("orthogonal")):
+            rate = taken * group["lr"]
+            factors = taken * (1 - MOMENTUM), rate * STEP_SIZE, 1 - rate * group["weight_decay"]
+            for weight in group["params"]:
                 if weight.grad is not None:
-                    self._move(weight, weight.grad, group["lr"], group["weight_decay"])
+                    self._move(weight, weight.grad, *factors)
                     weight.grad = None  # So AdamW passes over it.
         return super().step(closure)
 
-    def _move(self, weight: torch.Tensor, gradient: torch.Tensor, rate: float, decay: float) -> None:
+    def _move(self, weight: torch.Tensor, gradient: torch.Tensor, share: Any, size: Any, kept: Any) -> None:
+        """`share` is the gradient's in the momentum, and `kept` what decay leaves of the weight."""
         state = self.state[weight]
         if not state:
             # AdamW loads no state without a step.
             state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))
-        # The gradient scaler leaves it to a fused optimiser to skip a step that overflowed.
-        taken: Any = (
-            1 if (overflow := getattr(self, "found_inf", None)) is None else (overflow == 0).to(weight)
-        )
         gradient.nan_to_num_(0, 0, 0)
-        momentum = state["momentum"].lerp_(gradient, taken * (1 - MOMENTUM))
-        ahead = gradient.lerp_(momentum, MOMENTUM).movedim(1, -1)
+        ahead = gradient.lerp_(state["momentum"].lerp_(gradient, share), MOMENTUM).movedim(1, -1)
         direction = orthogonalised(ahead.flatten(1))
-        length = taken * rate * STEP_SIZE * max(direction.shape) ** 0.5
-        weight.mul_(1 - taken * rate * decay).sub_(length * direction.reshape(ahead.shape).movedim(-1, 1))
+        length = size * max(direction.shape) ** 0.5
+        weight.mul_(kept).sub_(length * direction.reshape(ahead.shape).movedim(-1, 1))

@@ -22,15 +22,18 @@ from nnseg_ext.planning.case_store import StoredCase
 from nnseg_ext.planning.hardware import Speed
 from nnseg_ext.planning.recipes import make_recipe
 from nnseg_ext.planning.settings import StageSettings
-from nnseg_ext.training.optimizers import make_optimizer, set_learning_rates
+from nnseg_ext.training.methods import Method
 from nnseg_ext.training.patches import Patches
 from nnseg_ext.training.pool import Pool
+from nnseg_ext.training.update import Update
 
 # A CPU is slow to try a step past this, so its time is worked out from a matrix product's.
 MAX_CPU_TRIAL_FLOPS = 5e11
 CONVOLUTION_EFFICIENCY = 0.6
 # The first runs pay for choosing kernels and mapping memory.
 WARM_UP_RUNS, TRIAL_RUNS, TRIAL_SECONDS = 2, (3, 9), 0.6
+# A GPU works on one batch while the next is made, so its steps are timed several at once.
+GPU_STEPS_PER_RUN = 6
 # A thread that had its processor for less of the time was held up by other work.
 UNDISTURBED_SHARE = 0.8
 # A step costs this many forward passes of its batch.
@@ -72,8 +75,8 @@ class LocalHardware:
                     f"Batches of shape {shape} on {self.name}",
                     "Free it, or --set a smaller patch, batch or width.",
                 ):
-                    step = self._extrapolate(configuration, shape, classes, plain) or self._try(
-                        configuration, channels, classes, plain, marginal
+                    step = self._extrapolate(configuration, channels, classes, plain) or self._try(
+                        configuration, channels, classes, stock, marginal
                     )
             finally:
                 # A worker may be about to start on this GPU.
@@ -83,15 +86,9 @@ class LocalHardware:
         return self._known[key]
 
     def _extrapolate(
-        self, configuration: Configuration, shape: tuple[int, ...], classes: int, plain: bool
+        self, configuration: Configuration, channels: int, classes: int, plain: bool
     ) -> float | None:
-        if self.is_gpu:
-            return None
-        network = build_network(configuration, shape[1], classes).to("meta")
-        with torch.device("meta"), FlopCounterMode(display=False) as counter:
-            network(torch.empty(shape))
-        # The backward pass costs two forward ones.
-        if (flops := 3 * counter.get_total_flops()) < MAX_CPU_TRIAL_FLOPS:
+        if self.is_gpu or (flops := step_flops(configuration, channels, classes)) < MAX_CPU_TRIAL_FLOPS:
             return None
         matrix = torch.ones(2048, 2048, device=self.device)
         with mixed_precision(self.device, not plain):
@@ -99,31 +96,26 @@ class LocalHardware:
         return flops / (rate * CONVOLUTION_EFFICIENCY)
 
     def _try(
-        self, configuration: Configuration, channels: int, classes: int, plain: bool, marginal: bool
+        self, configuration: Configuration, channels: int, classes: int, stock: bool, marginal: bool
     ) -> float:
+        plain = stock and not self.is_gpu
         patch, deep = list(configuration.patch_size), is_nnunets(configuration)
-        given = StageSettings(share=1, epochs=1, optimizer="sgd" if plain else "muon")
+        given = StageSettings(share=1, epochs=1, optimizer="sgd" if stock else "muon")
         recipe = make_recipe(given, np.inf, 1, 1, patch, sided=False, deep_supervision=deep)
         network = build_network(configuration, channels, classes, deep)
         network = network.to(self.device) if plain else for_training(network, self.device)
-        optimizer, case = make_optimizer([network], recipe), _made_up_case(patch, channels, classes)
+        update = Update([network], Method(recipe.ce_weight), recipe, self.device, not stock, not plain)
+        case = _made_up_case(patch, channels, classes)
         pool = Pool([""], lambda _: case, self.device, {"": undecided_table(classes, [1] * marginal)})
         patches = Patches(
             pool, None, patch, configuration.halo, configuration.batch_size, classes, recipe, 0, self.device
         )
-        set_learning_rates(optimizer, recipe, 0)
+        count = GPU_STEPS_PER_RUN if self.is_gpu else 1
 
-        def step(number: int) -> torch.Tensor:
-            batch = patches.batch(number)
-            optimizer.zero_grad()
-            with mixed_precision(self.device, not plain):
-                logits = network(batch.images)
-            (loss := batch.supervised_loss(logits, recipe.ce_weight)).backward()
-            torch.nn.utils.clip_grad_norm_(network.parameters(), 1)
-            optimizer.step()
-            return loss
+        def steps(run: int) -> torch.Tensor:
+            return torch.stack([update(patches.batch(run * count + each), 0) for each in range(count)])
 
-        return self._seconds(step)
+        return self._seconds(steps) / count
 
     def _seconds(self, work: Callable[[int], torch.Tensor]) -> float:
         times: list[float] = []
@@ -136,6 +128,14 @@ class LocalHardware:
             else:
                 times.append(seconds)
         return median(counted)
+
+
+def step_flops(configuration: Configuration, channels: int, classes: int) -> int:
+    """The backward pass costs two forward ones."""
+    network = build_network(configuration, channels, classes).to("meta")
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        network(torch.empty(configuration.batch_size, channels, *configuration.patch_size))
+    return 3 * counter.get_total_flops()
 
 
 def _made_up_case(patch: list[int], channels: int, classes: int) -> StoredCase:

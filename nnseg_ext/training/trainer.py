@@ -16,7 +16,6 @@ import torch
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from safetensors.torch import load_file
 from torch import distributed, nn
-from torch._dynamo.exc import TorchDynamoException
 
 from nnseg_ext.data.files import staged, write_json
 from nnseg_ext.errors import InputError, without_traceback
@@ -25,26 +24,25 @@ from nnseg_ext.inference.checkpoints import BEST, FINAL, LATEST, read_checkpoint
 from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.networks.build import build_network
 from nnseg_ext.networks.configuration import Configuration
-from nnseg_ext.networks.devices import mixed_precision
 from nnseg_ext.networks.speed import for_training
 from nnseg_ext.planning.case_store import CaseStore
 from nnseg_ext.planning.start import start_file
 from nnseg_ext.progress import track
 from nnseg_ext.training import validation
-from nnseg_ext.training.losses import Logits, hide_in_background, segmentation_loss
+from nnseg_ext.training.losses import hide_in_background, segmentation_loss
 from nnseg_ext.training.methods import Batch
-from nnseg_ext.training.optimizers import load_optimizer, make_optimizer, set_learning_rates
+from nnseg_ext.training.optimizers import load_optimizer
 from nnseg_ext.training.patches import Patches
 from nnseg_ext.training.planned import PlannedTrainer
 from nnseg_ext.training.pool import Pool
 from nnseg_ext.training.stopping import stop_requests
+from nnseg_ext.training.update import Update
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 120.0
 # A compiled network must train this long to win back the time that compiling took.
 COMPILE_SECONDS = 900
-MAX_GRADIENT_NORM = 12
 STEPS_PER_VALIDATION_BATCH = 10
 # Asking the other processes waits for the device.
 STEPS_PER_STOP_VOTE = 10
@@ -109,8 +107,9 @@ class StageTrainer(PlannedTrainer):
         self.network = self.distributed(self.bare_network)
         self.method = resolve_name(self.stage.method.loss).of(self)
         self.networks = nn.ModuleList(filter(None, [self.network, self.method.companion()]))
-        self.optimizer = make_optimizer(list(self.networks), self.recipe)
-        self.grad_scaler = torch.amp.GradScaler("cuda", enabled=self.device.type == "cuda")
+        replays = self.stage.method.replays and not self.is_ddp
+        self.update = Update(list(self.networks), self.method, self.recipe, self.device, replays)
+        self.optimizer, self.grad_scaler = self.update.optimizer, self.update.scaler
         self.was_initialized = True
 
     def save_checkpoint(self, filename: str) -> None:
@@ -231,38 +230,11 @@ class StageTrainer(PlannedTrainer):
     def step(self, patches: Patches, step: int) -> torch.Tensor:
         # Like the patches, dropout and noise follow the step, so a resumed run draws the same.
         self._generator().manual_seed(self.pipeline.seed + 1 + step * self.processes + self.local_rank)
-        set_learning_rates(self.optimizer, self.recipe, step)
-        batch = patches.batch(step)
-        try:
-            loss = self._backward(batch)
-        except TorchDynamoException as error:
-            log.warning(
-                f"Compiling failed ({str(error).strip().splitlines()[0]}), so training goes on without it."
-            )
-            torch.compiler.set_stance("force_eager")
-            loss = self._backward(batch)
-        self.grad_scaler.unscale_(self.optimizer)
-        for network in self.networks:
-            if learning := [weight for weight in network.parameters() if weight.grad is not None]:
-                nn.utils.clip_grad_norm_(learning, MAX_GRADIENT_NORM)
-        self.grad_scaler.step(self.optimizer)
-        self.grad_scaler.update()
-        self.method.after_step()
-        return loss.detach()
-
-    def _backward(self, batch: Batch) -> torch.Tensor:
-        self.optimizer.zero_grad()
-        loss = self.method.loss(self._forward, batch)
-        self.grad_scaler.scale(loss).backward()
-        return loss
+        return self.update(patches.batch(step), step)
 
     def _generator(self) -> torch.Generator:
         cuda = self.device.type == "cuda"
         return torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator
-
-    def _forward(self, images: torch.Tensor) -> Logits:
-        with mixed_precision(self.device):
-            return self.network(images)
 
     def _agree_to_stop(self, signals: list[int], step: int) -> bool:
         """All processes stop at the same step, or the others would wait for ever."""
@@ -292,7 +264,7 @@ class StageTrainer(PlannedTrainer):
         self._check_finite(loss)
         self.logger.log("epoch_start_timestamps", self.epoch.started, epoch)
         self.logger.log("train_losses", loss, epoch)
-        self.logger.log("lrs", self.optimizer.param_groups[0]["lr"], epoch)
+        self.logger.log("lrs", float(self.optimizer.param_groups[0]["lr"]), epoch)
         if held_out:
             self.network.eval()
             count = math.ceil(self.recipe.steps_per_epoch / STEPS_PER_VALIDATION_BATCH)
@@ -323,7 +295,7 @@ class StageTrainer(PlannedTrainer):
 
     @torch.no_grad()
     def _validate(self, batch: Batch) -> dict[str, Any]:
-        logits = hide_in_background(self._forward(batch.images), batch.undrawn)
+        logits = hide_in_background(self.update.forward(batch.images), batch.undrawn)
         finest = logits[0] if isinstance(logits, list) else logits
         predicted = finest.max(dim=1).indices.to(torch.uint8)
         overlaps = count_overlaps(

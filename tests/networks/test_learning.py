@@ -8,6 +8,7 @@ from support import ball, make_trainer, planned, save, stored
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.sources import Sources
 from nnseg_ext.inference.predict import predict
+from nnseg_ext.networks.devices import choose_device
 
 FLAT = ["patch=32,32", "batch=4", "spacing=2"]
 NETWORKS = {
@@ -59,7 +60,7 @@ def test_it_learns_and_predicts(name, balls, tmp_path):
     sources = Sources(balls / "images", balls / "labels", Names.parse({"ball": 1}), balls / "unlabeled")
     fold = planned(tmp_path, sources, settings + ["method=supervised"] * (stage == "student"))
     configuration = "2d" if stage == "teacher" else "3d_iso"
-    make_trainer(fold, configuration).run_training()
+    make_trainer(fold, configuration, device=choose_device()).run_training()
     (result,) = predict(
         fold.networks[configuration].folder.parent, balls / "test", tmp_path / "out", device="cpu"
     )
