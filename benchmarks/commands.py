@@ -17,9 +17,7 @@ PLAIN = ("--set=method=supervised", "--set=atlas=false")
 Timings = Annotated[
     Path | None, Option(help="From `processor.py`. Plans are then for that processor, wherever they train.")
 ]
-Jobs = Annotated[
-    int, Option(help="Runs at once. Without --timings, they slow each other down.")
-]
+Jobs = Annotated[int, Option(help="Runs at once. Without --timings, they slow each other down.")]
 
 
 def nnseg(*arguments: object, timings: Path | None = None) -> float:

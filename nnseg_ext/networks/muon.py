@@ -3,12 +3,12 @@
 torch's Muon takes matrices only. timm's always computes in bfloat16, which many processors only emulate.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
-
-from nnseg_ext.networks.devices import low_precision
 
 MOMENTUM = 0.95
 # Five rounds of this odd polynomial bring every singular value near 1.
@@ -22,15 +22,25 @@ def is_kernel(weight: nn.Parameter) -> bool:
     return weight.ndim > 3 and min(weight.shape[:2]) > 1
 
 
-def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    matrix = (matrix / matrix.norm().clamp(min=1e-12)).to(low_precision(matrix.device) or matrix.dtype)
-    linear, cubic, quintic = POLYNOMIAL
-    for _ in range(ROUNDS):
-        square = matrix @ matrix.T
-        matrix = matrix.addmm(square.addmm(square, square, beta=cubic, alpha=quintic), matrix, beta=linear)
-    return matrix
+def orthogonalised(matrices: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """For matrices whose shorter sides are equally long.
+
+    Each round multiplies a matrix by a polynomial of its small Gram matrix. So the rounds need only those,
+    all at once, and the large products are taken once. That needs float32.
+    """
+    wide = [own if len(own) <= own.shape[1] else own.T for own in matrices]
+    grams = torch.stack([own @ own.T for own in wide])
+    squared_norms = grams.diagonal(dim1=1, dim2=2).sum(dim=1).clamp(min=1e-24)[:, None, None]
+    identity, (linear, cubic, quintic) = torch.eye(grams.shape[1], device=grams.device), POLYNOMIAL
+    grams, factors = grams / squared_norms, identity * squared_norms.rsqrt()
+    for remaining in reversed(range(ROUNDS)):
+        polynomial = grams.baddbmm(grams, grams, beta=cubic, alpha=quintic).add_(identity, alpha=linear)
+        factors = polynomial @ factors
+        grams = polynomial @ grams @ polynomial if remaining else grams
+    return [
+        factor @ own if own is given else given @ factor.T
+        for factor, own, given in zip(factors, wide, matrices, strict=True)
+    ]
 
 
 class Muon(torch.optim.AdamW):
@@ -41,22 +51,26 @@ class Muon(torch.optim.AdamW):
         # The gradient scaler leaves it to a fused optimiser to skip a step that overflowed.
         taken: Any = 1 if (overflow := getattr(self, "found_inf", None)) is None else (overflow == 0).float()
         for group in (group for group in self.param_groups if group.get("orthogonal")):
-            rate = taken * group["lr"]
-            factors = taken * (1 - MOMENTUM), rate * STEP_SIZE, 1 - rate * group["weight_decay"]
+            rate, share = taken * group["lr"], taken * (1 - MOMENTUM)
+            alike = defaultdict[int, list[torch.Tensor]](list)
             for weight in group["params"]:
                 if weight.grad is not None:
-                    self._move(weight, weight.grad, *factors)
-                    weight.grad = None  # So AdamW passes over it.
+                    alike[min(len(weight), weight.numel() // len(weight))].append(weight)
+            kept, size = 1 - rate * group["weight_decay"], rate * STEP_SIZE
+            for weights in alike.values():
+                directions = orthogonalised([self._ahead(weight, share) for weight in weights])
+                for weight, direction in zip(weights, directions, strict=True):
+                    target = weight.mul_(kept).movedim(1, -1)
+                    target.sub_(direction.mul_(size).view(target.shape), alpha=max(direction.shape) ** 0.5)
         return super().step(closure)
 
-    def _move(self, weight: torch.Tensor, gradient: torch.Tensor, share: Any, size: Any, kept: Any) -> None:
-        """`share` is the gradient's in the momentum, and `kept` what decay leaves of the weight."""
-        state = self.state[weight]
+    def _ahead(self, weight: torch.Tensor, share: Any) -> torch.Tensor:
+        """Nesterov's momentum as a matrix, once the gradient has got this share of it."""
+        state, gradient = self.state[weight], weight.grad
+        assert gradient is not None
+        weight.grad = None  # So AdamW passes over it.
         if not state:
             # AdamW loads no state without a step.
             state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))
         gradient.nan_to_num_(0, 0, 0)
-        ahead = gradient.lerp_(state["momentum"].lerp_(gradient, share), MOMENTUM).movedim(1, -1)
-        direction = orthogonalised(ahead.flatten(1))
-        length = size * max(direction.shape) ** 0.5
-        weight.mul_(kept).sub_(length * direction.reshape(ahead.shape).movedim(-1, 1))
+        return gradient.lerp_(state["momentum"].lerp_(gradient, share), MOMENTUM).movedim(1, -1).flatten(1)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from nnseg_ext.networks import devices
+from nnseg_ext.networks.winograd import WinogradConv
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _PRODUCTS = (nn.Linear, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -45,6 +46,9 @@ def _laid_out(network: nn.Module, device: torch.device) -> nn.Module:
         for name, layer in parent.named_children():
             if isinstance(layer, nn.InstanceNorm2d | nn.InstanceNorm3d) and not layer.track_running_stats:
                 setattr(parent, name, SampleNorm(layer))
+            # Its rounding errors would be too large in bfloat16.
+            elif WinogradConv.can_replace(layer) and not devices.low_precision(device):
+                setattr(parent, name, WinogradConv(layer))  # type: ignore[arg-type]
         if isinstance(parent, _PRODUCTS) and parent.weight.ndim > 2:
             layout = torch.channels_last if parent.weight.ndim == 4 else torch.channels_last_3d
             parent.weight.data = parent.weight.data.to(memory_format=layout)

@@ -31,12 +31,11 @@ def train(layer, optimizer, steps):
 def test_a_matrix_keeps_its_directions_and_loses_their_lengths(shape):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    lengths = left.T @ orthogonalised(left * torch.logspace(0, -2, 8) @ right).float() @ right.T
+    lengths = left.T @ orthogonalised([left * torch.logspace(0, -2, 8) @ right])[0] @ right.T
     torch.testing.assert_close(lengths, torch.eye(8), atol=0.35, rtol=0)
 
 
-def test_it_moves_kernels_as_timms_muon_does_and_the_rest_as_adamw(monkeypatch):
-    monkeypatch.setattr(muon, "low_precision", lambda device: None)
+def test_it_moves_kernels_as_timms_muon_does_and_the_rest_as_adamw():
     ours, theirs, plain = convolution(), convolution(), convolution()
     train(ours, optimizer_of(ours), range(3))
     train(
@@ -66,3 +65,15 @@ def test_a_gradient_that_overflowed_leaves_the_kernel_finite():
     layer.weight.grad = torch.full_like(layer.weight, torch.inf)
     optimizer_of(layer).step()
     assert layer.weight.isfinite().all()
+
+
+@pytest.mark.parametrize("rank", [1, 3, 64])
+def test_the_rounds_on_gram_matrices_equal_those_on_the_matrices(rank):
+    torch.manual_seed(0)
+    given = [scale * torch.randn(64, rank) @ torch.randn(rank, 864) for scale in (1e-7, 1)]
+    for matrix, found in zip(given, orthogonalised(given), strict=True):
+        expected = matrix.double() / matrix.norm()
+        for _ in range(muon.ROUNDS):
+            gram, (linear, cubic, quintic) = expected @ expected.T, muon.POLYNOMIAL
+            expected = linear * expected + (cubic * gram + quintic * gram @ gram) @ expected
+        assert torch.dist(found, expected) < 0.01 * expected.norm()
