@@ -28,7 +28,7 @@ slow: $(INSTALLED)
 	$(PYTEST) -m slow
 
 gpu: $(INSTALLED)
-	$(BIN)/python -m pytest tests/test_device.py
+	$(BIN)/python -m pytest --numprocesses 4 tests/test_device.py tests/networks/test_learning.py
 	$(BIN)/python benchmarks/speed.py build/speed --device cuda --jobs train,small --copies 1
 
 lint: $(INSTALLED)

@@ -7,6 +7,8 @@ the same share of all slices, and trains for the same time in all. `suggest` spe
 last row is a plain U-Net on all labels. It writes `effort.csv` and `effort.png`. The same command resumes.
 """
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import typer
-from commands import PLAIN, nnseg, train
+from commands import PLAIN, Jobs, Timings, nnseg, train
 from matplotlib.figure import Figure
 from splits import Split, link
 
@@ -38,6 +40,7 @@ ALL = "all labels, plain U-Net"
 class Bench:
     split: Split
     seconds: float
+    timings: Path | None
 
     @cached_property
     def files(self) -> dict[str, Path]:
@@ -48,13 +51,13 @@ class Bench:
         return {case: Names.read(self.split.names).read_labels(file) for case, file in self.files.items()}
 
     def everything(self, count: int, out: Path) -> Effort:
-        train(self.split.sources, out / "model", self.seconds, *PLAIN)
+        train(self.split.sources, out / "model", self.seconds, *PLAIN, timings=self.timings)
         return self._whole(list(self.files))
 
     def whole_scans(self, count: int, out: Path) -> Effort:
         cases = list(self.files)[: max(round(count / self.slices * len(self.files)), 1)]
         labels = link(self.split.sources.label_folders[0], cases, out / "labels")
-        train(replace(self.split.sources, labels=labels), out / "model", self.seconds)
+        train(replace(self.split.sources, labels=labels), out / "model", self.seconds, timings=self.timings)
         return self._whole(cases)
 
     def even(self, count: int, out: Path) -> Effort:
@@ -104,7 +107,7 @@ class Bench:
             earlier = ["--model", model, "--labels", rounds[0]] if len(rounds) > 1 else []
             nnseg("suggest", images, "--names", names, "--count", count, *earlier, "--out", rounds[-1])
         effort = annotate(rounds[-1], self.files, Names.read(names))
-        train(Sources(images, rounds, names), model, seconds)
+        train(Sources(images, rounds, names), model, seconds, timings=self.timings)
         return effort
 
     def _whole(self, cases: list[str]) -> Effort:
@@ -143,14 +146,21 @@ def main(
     budget: str = "10m",
     shares: str = "0.05,0.1,0.2",
     trial: bool = typer.Option(False, help="Score held-out training patients, to choose settings on."),
+    timings: Timings = None,
+    jobs: Jobs = 1,
 ) -> None:
-    bench, rows = Bench(Split.laid_out(data, split, out, trial), parse_budget(budget)), []
+    bench, rows = Bench(Split.laid_out(data, split, out, trial), parse_budget(budget), timings), []
     runs = [(way, WAYS[way], float(share)) for share in shares.split(",") for way in WAYS]
-    for way, label, share in [*runs, (ALL, Bench.everything, 1)]:
+
+    def run(way: str, label: Callable[[Bench, int, Path], Effort], share: float) -> dict[str, object]:
         folder = out / f"{label.__name__}-{share:g}"
         effort = label(bench, round(share * bench.slices), folder)
-        rows.append({"way": way, "share": share, **vars(effort), "dice": bench.dice(folder)})
-        pd.DataFrame(rows).round(2).to_csv(out / "effort.csv", index=False)
+        return {"way": way, "share": share, **vars(effort), "dice": bench.dice(folder)}
+
+    with ThreadPoolExecutor(jobs) as pool:
+        for row in pool.map(lambda own: run(*own), [*runs, (ALL, Bench.everything, 1)]):
+            rows.append(row)
+            pd.DataFrame(rows).round(2).to_csv(out / "effort.csv", index=False)
     plot(table := pd.DataFrame(rows), out / "effort.png")
     print(table.round(2).to_string(index=False))
 

@@ -246,7 +246,7 @@ def main(
     if model == out / "model" and not model.exists():
         files = (scans / "images", "--labels", scans / "labels", "--names", names, "--out", model)
         measure(
-            "nnseg", "run", *files, "--budget", "1m", "--set=student.mirror=true", "--device", chosen.type
+            "nnseg", "run", *files, "--budget", "45s", "--set=student.mirror=true", "--device", chosen.type
         )
     bench = Bench(out, scans, names, model, chosen.type, copies)
     print(f"On {LocalHardware(chosen).name}\n\n| Job | nnseg | nnU-Net | Times as fast | |\n{'| --- ' * 5}|")

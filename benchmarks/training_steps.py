@@ -17,6 +17,7 @@ from nnunetv2.run.run_training import get_trainer_from_args
 from nnseg_ext.planning.plans import ISOTROPIC, PLANS_NAME
 
 MIN_STEPS = 3
+SECONDS = {"cpu": 15, "cuda": 5}
 
 
 def mean_seconds(step: Callable[[int], object], seconds: float, device: torch.device) -> float:
@@ -34,8 +35,9 @@ def mean_seconds(step: Callable[[int], object], seconds: float, device: torch.de
     return (now() - started) / steps
 
 
-def main(dataset: str, trainer_name: str, device_name: str, seconds: float = 15) -> None:
+def main(dataset: str, trainer_name: str, device_name: str) -> None:
     device = torch.device(device_name)
+    seconds = SECONDS.get(device.type, SECONDS["cpu"])
     torch.backends.cudnn.benchmark = True
     trainer = get_trainer_from_args(dataset, ISOTROPIC, "all", trainer_name, PLANS_NAME, device=device)
     if trainer_name == "nnUNetTrainer":

@@ -1,5 +1,7 @@
 """One colour for each structure, the same in reports and in result files."""
 
+from collections.abc import Iterable
+
 from PIL import ImageColor
 
 # No grey or brown, which would vanish on a scan.
@@ -16,3 +18,7 @@ def colour(index: int) -> str:
 def class_rgb(label: int) -> tuple[int, ...]:
     """From 0 to 255."""
     return ImageColor.getrgb(colour(label - 1))
+
+
+def colours_of(structures: Iterable[str]) -> dict[str, str]:
+    return {name: colour(index) for index, name in enumerate(structures)}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnseg_ext.data.colours import colour
+from nnseg_ext.data.colours import colours_of
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.volumes import Volume
 from nnseg_ext.geometry.components import busiest_point
@@ -38,7 +38,7 @@ class ReviewPage:
         shown = next((name for name in ranked if self.names.mask(sparse, name).any()), ranked[0])
         point = busiest_point(self.names.mask(sparse, shown))
         point = tuple(side.start + at * side.step for side, at in zip(sample, point, strict=True))
-        views = three_planes(scan, classes.voxels, list(self._legend.values()), point)
+        views = three_planes(scan, classes.voxels, list(colours_of(self.names.structures).values()), point)
         self._pictures[case] = doubts[ranked[0]], shown, list(map(picture_source, views))
         if len(self._pictures) > MAX_CASES:
             del self._pictures[min(self._pictures, key=lambda case: self._pictures[case][0])]
@@ -61,9 +61,5 @@ class ReviewPage:
             cases=cases,
             rows=table(rows[:MAX_ROWS]),
             total=len(rows),
-            legend=self._legend,
+            legend=colours_of(self.names.structures),
         )
-
-    @property
-    def _legend(self) -> dict[str, str]:
-        return {name: colour(index) for index, name in enumerate(self.names.structures)}

@@ -8,7 +8,7 @@ import nibabel as nib
 import numpy as np
 
 from nnseg_ext.data import results
-from nnseg_ext.data.colours import colour
+from nnseg_ext.data.colours import colours_of
 from nnseg_ext.data.legend import legend_texts
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.rounds import COLUMNS, PAGE, PROPOSALS, TASKS, Proposal, Round
@@ -54,7 +54,9 @@ class RoundWriter:
         self._proposals[case] = Proposal(file, {each: proposed[plane_box(*each)].copy() for each in slices})
         self._scans[case] = source, scan.grid
         for each in slices:
-            picture = plane_picture(scan, proposed, list(self._legend.values()), *each, window)
+            picture = plane_picture(
+                scan, proposed, list(colours_of(self.names.structures).values()), *each, window
+            )
             self._pictures[case, each] = picture_source(picture)
 
     def finish(self, requests: Sequence[Request], advice: str | None, scores: Table | None) -> None:
@@ -88,14 +90,10 @@ class RoundWriter:
             count=len(requests),
             advice=advice,
             scores=scores,
-            legend=self._legend,
+            legend=colours_of(self.names.structures),
             values=self.names.structures,
             file_format=self.file_format,
         )
-
-    @property
-    def _legend(self) -> dict[str, str]:
-        return {name: colour(index) for index, name in enumerate(self.names.structures)}
 
 
 def _position(grid: Grid, axis: int, index: int) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from nnseg_ext.data.colours import colour
+from nnseg_ext.data.colours import colours_of
 from nnseg_ext.pipeline.selection import Selection
 from nnseg_ext.planning.plans import FINAL_PREFIX
 from nnseg_ext.reports.figures import figure_source, panels, short
@@ -28,7 +28,7 @@ def write_training_report(
     """Scores are over all folds. Curves and pictures are the first fold's."""
     fold = folds[0]
     names, parts = fold.dataset.names, selection.composition
-    legend = {name: colour(index) for index, name in enumerate(names.structures)}
+    legend = colours_of(names.structures)
     kept = [
         (
             name,

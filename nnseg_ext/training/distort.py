@@ -19,6 +19,8 @@ CURVE_REACH, CURVE_SHIFT = 4, 0.4
 STRUCTURE_ODDS, STRUCTURE_SHIFT = 0.5, 0.6
 # In voxels, for slices and for volumes. A sharp edge would give the outline away.
 STRUCTURE_BLUR = {2: 1.5, 3: 0.7}
+# Nothing shifts where this share of a voxel's surroundings is undecided.
+UNDECIDED_SHARE = 0.25
 SHORT_ODDS, SHORTEST = 0.1, 0.25
 
 
@@ -58,13 +60,18 @@ def remap_intensities(image: torch.Tensor, random: np.random.Generator) -> torch
 def shift_structures(
     image: torch.Tensor, labels: torch.Tensor, ignore: int, random: np.random.Generator
 ) -> torch.Tensor:
-    """Brighten or darken each structure by itself, as its filling or its uptake of contrast would."""
+    """Brighten or darken each structure by itself, as its filling or its uptake of contrast would.
+
+    It fades beside voxels that nobody decided, or it would paint strokes and lone slices into the image.
+    """
     if random.random() > STRUCTURE_ODDS:
         return image
     shifts = random.normal(0, STRUCTURE_SHIFT, (len(image), ignore + 1))
     shifts[:, [0, ignore]] = 0
     sigmas, classes = np.full(labels.ndim, STRUCTURE_BLUR[labels.ndim]), labels.long().clamp(max=ignore)
-    return image + torch.stack([blur(each[classes], sigmas) for each in to_device(shifts, image.device)])
+    surrounded = (1 - blur((classes == ignore).to(image), sigmas) / UNDECIDED_SHARE).clamp(min=0)
+    fields = torch.stack([blur(each[classes], sigmas) for each in to_device(shifts, image.device)])
+    return image + surrounded * fields
 
 
 def shorten(

@@ -75,6 +75,17 @@ def test_only_annotated_structures_are_shifted_each_by_its_own_amount():
     assert background == ignored == 0 and len({0, first, second}) == 3
 
 
+@pytest.mark.parametrize("drawn", [(4, 4, slice(None)), (4,)], ids=["stroke", "slice"])
+def test_no_shift_shows_where_a_person_drew(drawn):
+    labels = torch.full((9, 9, 9), 2, dtype=torch.uint8)
+    labels[drawn] = 1
+    shifted, whole = (
+        distort.shift_structures(torch.zeros(1, 9, 9, 9), each, 2, np.random.default_rng(2))
+        for each in (labels, labels.clamp(max=1))
+    )
+    assert whole.all() and not shifted[0][drawn].any() and shifted.abs().max() < 0.03 * whole.abs().max()
+
+
 @pytest.mark.parametrize("dimensions", [2, 3])
 def test_warp_is_scipys_and_moves_labels_with_the_image(dimensions):
     random = np.random.default_rng(0)
