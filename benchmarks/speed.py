@@ -124,20 +124,24 @@ class Bench:
         dice = (100 * mean_of_defined(self._dice(truth, each)) for each in (own, bare))
         yield "whole model, small, folder", ours, theirs, "Dice {:.1f} against {:.1f}".format(*dice)
 
+    @cached_property
+    def full_plans(self) -> Plans:
+        return Plans.read(self.planned("full")[1].preprocessed / DATASET)
+
+    def _full_row(self, classes: int, scans: str, cubic: bool) -> Row:
+        stock = self.stock(self.full_plans, classes, cubic)
+        ours, theirs = (self.predict(tool, stock, scans, cubic) for tool in ("nnseg", "nnU-Net"))
+        return f"predict, full, {classes} classes, {scans}, {_mode(cubic)}", ours, theirs, ""
+
+    def slab(self) -> Iterator[Row]:
+        yield self._full_row(self.classes, "slab", False)
+
     def full(self) -> Iterator[Row]:
-        plans = Plans.read(self.planned("full")[1].preprocessed / DATASET)
-        jobs = [
-            (2, "slab", False),
-            (100, "slab", False),
-            (self.classes, "slab", True),
-            (self.classes, "scan", False),
-        ]
-        for classes, scans, cubic in jobs:
-            stock = self.stock(plans, classes, cubic)
-            ours, theirs = (self.predict(tool, stock, scans, cubic) for tool in ("nnseg", "nnU-Net"))
-            yield f"predict, full, {classes} classes, {scans}, {_mode(cubic)}", ours, theirs, ""
-        inputs.write_enlarged_model(self.model, enlarged := self.out / "enlarged", plans)
-        yield "whole model, full, scan", self.predict("nnseg", enlarged, "scan", False), theirs, ""
+        for job in ((2, "slab", False), (100, "slab", False), (self.classes, "slab", True)):
+            yield self._full_row(*job)
+        yield (row := self._full_row(self.classes, "scan", False))
+        inputs.write_enlarged_model(self.model, enlarged := self.out / "enlarged", self.full_plans)
+        yield "whole model, full, scan", self.predict("nnseg", enlarged, "scan", False), row[2], ""
 
     def memory(self) -> Iterator[Row]:
         for classes in (2, 100):
@@ -234,7 +238,7 @@ def main(
     scans: Path | None = None,
     names: Path | None = None,
     model: Path | None = None,
-    jobs: str = "start,plan,train,small,cubic,full,memory",
+    jobs: str = "start,plan,train,small,cubic,slab,full,memory",
     copies: int = typer.Option(3, help="How often each scan is in the data set that is planned."),
     device: str | None = None,
 ) -> None:

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from dataclasses import replace
@@ -17,6 +18,8 @@ from nnseg_ext.training import timing
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+# Imports make a million lasting objects, which the collector would search again and again.
+gc.set_threshold(100_000)
 
 # For `make slow`. With these, CI would take over 15 minutes on two slow cores.
 SLOW = (

@@ -24,9 +24,16 @@ _LAYERS = {
 
 
 def build_network(
-    configuration: Configuration, channels: int, classes: int, deep_supervision: bool = False
+    configuration: Configuration,
+    channels: int,
+    classes: int,
+    deep_supervision: bool = False,
+    draws: bool = True,
 ) -> nn.Module:
-    """`classes` counts the background. A configuration with an `expert` entry gives two outputs."""
+    """`classes` counts the background. A configuration with an `expert` entry gives two outputs.
+
+    Without `draws`, its weights are yet to be loaded.
+    """
     name, settings = (
         configuration.architecture.network_class_name,
         thawed(configuration.architecture.arch_kwargs),
@@ -40,7 +47,7 @@ def build_network(
         )
     own_head = expert is not None and expert.start != "generalist"
     network = get_network_from_plans(
-        name, settings, imports, channels, 2 if own_head else classes, deep_supervision=deep_supervision
+        name, settings, imports, channels, 2 if own_head else classes, draws, deep_supervision
     )
     if not deep_supervision:
         # Distributed training refuses trainable weights that get no gradient.
@@ -53,7 +60,7 @@ def load_network(configuration: Configuration, channels: int, classes: int, weig
     # Drawing random weights takes longer than reading the trained ones. nnU-Net's networks can skip it.
     skip = is_nnunets(configuration)
     with torch.device("meta" if skip else "cpu"):
-        network = build_network(configuration, channels, classes)
+        network = build_network(configuration, channels, classes, draws=False)
     try:
         # Models are often passed on in float16, to halve their size.
         full = {key: value.float() if value.is_floating_point() else value for key, value in weights.items()}

@@ -12,6 +12,8 @@ from nnseg_ext.networks import devices
 from nnseg_ext.networks.winograd import WinogradConv
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# With fewer channels, torch's batch norm is five times as slow.
+VECTOR_CHANNELS = 16
 _PRODUCTS = (nn.Linear, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -26,9 +28,27 @@ class SampleNorm(nn.Module):
         def normalise(sample: torch.Tensor) -> torch.Tensor:
             return functional.batch_norm(sample, None, None, self.weight, self.bias, True, 0.0, self.eps)
 
+        if features.shape[1] < VECTOR_CHANNELS and features.dtype == torch.float32:
+            return self._by_rows(features)
         if len(features) == 1:
             return normalise(features)
         return torch.cat([normalise(sample) for sample in features.split(1)])
+
+    def _by_rows(self, features: torch.Tensor) -> torch.Tensor:
+        """On whole rows of voxels with their channels, which fill the processor's vectors."""
+        last = features.movedim(1, -1)
+        width, channels = last.shape[-2:]
+
+        def mean(rows: torch.Tensor) -> torch.Tensor:
+            return rows.mean(dim=1).view(-1, width, channels).mean(dim=1, keepdim=True).repeat(1, 1, width)
+
+        rows = last.reshape(len(last), -1, width * channels)
+        rows = rows - mean(rows)
+        scale = (mean(rows * rows) + self.eps).rsqrt()
+        if self.weight is None:
+            return (rows * scale).view(last.shape).movedim(-1, 1)
+        rows = torch.addcmul(self.bias.repeat(width), rows, scale * self.weight.repeat(width))
+        return rows.view(last.shape).movedim(-1, 1)
 
 
 def for_training(network: nn.Module, device: torch.device) -> nn.Module:

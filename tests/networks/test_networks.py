@@ -9,7 +9,7 @@ from nnseg_ext.errors import InputError
 from nnseg_ext.networks import imagenet
 from nnseg_ext.networks.build import build_network
 from nnseg_ext.networks.catalogue import R50_VIT, SWIN_T
-from nnseg_ext.networks.speed import for_training
+from nnseg_ext.networks.speed import SampleNorm, for_training
 from nnseg_ext.networks.swin_light import LightSwinUNet
 from nnseg_ext.networks.swin_unet import SwinUNet
 from nnseg_ext.networks.transunet import TransUNet
@@ -123,3 +123,17 @@ def test_the_fast_form_has_the_same_weights_outputs_and_gradients(tiny):
     torch.testing.assert_close(
         *(next(network.parameters()).grad for network in (fast, plain)), atol=1e-3, rtol=0
     )
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 5, 6, 7), (2, 16, 5, 6, 7), (1, 8, 9, 10), (1, 16, 9, 10)])
+@pytest.mark.parametrize("affine", [True, False])
+def test_sample_norm_is_instance_norm_even_on_nearly_constant_features(shape, affine):
+    torch.manual_seed(0)
+    plain = (torch.nn.InstanceNorm3d if len(shape) == 5 else torch.nn.InstanceNorm2d)(shape[1], affine=affine)
+    for weight in plain.parameters():
+        weight.data.normal_()
+    features, gradient, results = (10 + 0.1 * torch.randn(shape)).requires_grad_(), torch.randn(shape), []
+    for layer in (plain, SampleNorm(plain)):
+        result = layer(features)
+        results.append([result, *torch.autograd.grad(result, [features, *plain.parameters()], gradient)])
+    torch.testing.assert_close(*results, atol=2e-3, rtol=1e-3)
