@@ -18,7 +18,9 @@ from torch.nn.grad import conv2d_weight
 # bias added there reaches every slice.
 POINTS = {4: (1, 0, -1, 0.5, -2), 6: (1, 0, -1, 2, -2, 0.5, -0.5)}
 # With fewer, the transforms take what the convolutions save.
-MIN_CHANNELS, MIN_VOXELS = 16, 12**3
+MIN_CHANNELS = 16
+# Likewise of a sample's voxels times both numbers of channels, for the instruction sets that were measured.
+MIN_PRODUCTS = {"AVX2": 5e6, "AVX512": 2e7}.get(torch.backends.cpu.get_cpu_capability(), math.inf)
 
 
 class _Transforms(NamedTuple):
@@ -44,7 +46,7 @@ class WinogradConv(nn.Module):
         )
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        if math.prod(features.shape[2:]) < MIN_VOXELS:
+        if math.prod(features.shape[1:]) * len(self.weight) < MIN_PRODUCTS:
             return functional.conv3d(features, self.weight, self.bias, padding=1)
         return _Convolution.apply(features, self.weight, self.bias)
 

@@ -2,17 +2,19 @@ import pytest
 import torch
 from torch import nn
 
+from nnseg_ext.networks import winograd
 from nnseg_ext.networks.winograd import WinogradConv
 
 
 @pytest.mark.parametrize("depth", [1, 3, 4, 7, 12, 17])
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
-def test_it_gives_torchs_result_and_gradients(depth, bias, layout):
+def test_it_gives_torchs_result_and_gradients(depth, bias, layout, monkeypatch):
+    monkeypatch.setattr(winograd, "MIN_PRODUCTS", 0)
     torch.manual_seed(depth)
     layer = nn.Conv3d(24, 16, 3, padding=1, bias=bias).to(memory_format=layout)
-    features = torch.randn(2, 24, depth, 41, 43).to(memory_format=layout).requires_grad_()
-    gradient, results = torch.randn(2, 16, depth, 41, 43), []
+    features = torch.randn(2, 24, depth, 9, 11).to(memory_format=layout).requires_grad_()
+    gradient, results = torch.randn(2, 16, depth, 9, 11), []
     for own in (layer, WinogradConv(layer)):
         result = own(features)
         results.append([result, *torch.autograd.grad(result, [features, *own.parameters()], gradient)])
