@@ -17,7 +17,6 @@ from nnseg_ext.geometry.straightening import Straightening
 from nnseg_ext.inference.folder import load_model
 from nnseg_ext.inference.segmenter import Options
 from nnseg_ext.networks.devices import choose_device
-from nnseg_ext.planning.planner import MANY_PATIENTS
 from nnseg_ext.planning.splits import read_cohort
 from nnseg_ext.progress import map_cases, track
 from nnseg_ext.training.fold import Fold
@@ -92,8 +91,8 @@ def completed_files(fold: Fold, model: Path, device: str | None) -> dict[str, Pa
     """By case, on the data set's grids: the pseudo-labels or, without a teacher, the model's own labels."""
     if fold.plans.pipeline.taught:
         return {case: fold.pseudo_labels.files.file(case) for case in fold.split.pseudo_labelled}
-    dataset, partial = fold.dataset, read_cohort(fold.preprocessed).partial
-    if not 0 < len(partial) <= MANY_PATIENTS:
+    dataset, partial = fold.dataset, read_cohort(fold.preprocessed).to_complete
+    if not partial:
         return {}
     predictor, files = load_model(model, Options(choose_device(device)))[0], {}
     for name in track(partial, "Completing labels"):

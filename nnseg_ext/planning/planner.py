@@ -143,6 +143,11 @@ class Planner:
             # Each network runs once on each validation case.
             every_case = sum(self.predict_seconds(size, fingerprint.labelled) for size in self.sized.values())
             overhead += every_case / min(settings.folds, len(self.cohort.patients))
+        if self.refits and self.method.reads != "pseudo_labels" and "student" in self.sized:
+            completed = [
+                facts for facts in fingerprint.labelled if facts.case.name in self.cohort.to_complete
+            ]
+            overhead += self.predict_seconds(self.sized["student"], completed)
         training = max(self.seconds - overhead, self.seconds * MIN_TRAINING_SHARE)
 
         configurations = {}

@@ -21,6 +21,8 @@ SPLIT_SEED = 12345
 
 # Validation tells nothing where most structures are outlined on fewer slices.
 MIN_VALIDATION_SLICES = 4
+# Filling in more would take the time that a run without a teacher is short of.
+MAX_COMPLETED = 12
 
 FoldName = int | str
 
@@ -68,6 +70,11 @@ class Cohort:
     @property
     def patients(self) -> list[str]:
         return sorted(set(self.labelled.values()))
+
+    @property
+    def to_complete(self) -> list[str]:
+        """The cases whose labels a model without a teacher fills in."""
+        return self.partial if len(self.partial) <= MAX_COMPLETED else []
 
     def make_splits(self, folds: int) -> list[dict[str, list[str]]]:
         return [

@@ -128,3 +128,23 @@ def test_a_hurried_run_trains_a_plain_unet(decide):
     assert list(hurried.configurations) == ["3d_iso", "final_3d_iso"]
     assert list(decide(LAPTOP, 200, 4, 5, refits=True).configurations) == ["3d_iso"]
     assert "2d" in few.configurations and {"2d", "expert_aorta"} <= calm.configurations.keys()
+
+
+def test_a_plain_run_keeps_time_to_fill_in_its_partial_labels(untrained, tmp_path):
+    facts = take_fingerprint(untrained.dataset, tmp_path)
+    settings = load_settings(
+        overrides=[
+            "method=supervised",
+            "atlas=false",
+            "spacing=2",
+            "student.width=8",
+            "student.patch=24,24,24",
+        ]
+    )
+    alone, run = (
+        Planner(untrained.dataset, facts, settings, LAPTOP, 60, refits=own) for own in (False, True)
+    )
+    with untrained.workspace.activated():
+        more, less = (each.plan().recipes["3d_iso"].expected_seconds for each in (alone, run))
+    filling = run.predict_seconds(run.sized["student"], [own for own in facts.labelled if not own.complete])
+    assert filling > 1 and more - less == pytest.approx(filling, abs=0.6)
