@@ -16,7 +16,7 @@ from typing import Annotated
 import numpy as np
 import pandas as pd
 import typer
-from commands import PLAIN, Jobs, Timings, nnseg, train
+from commands import PLAIN, Jobs, Settings, Timings, nnseg, train
 from splits import Split
 
 from nnseg_ext.evaluation.statistics import ALPHA, resamples
@@ -53,7 +53,7 @@ def main(
     splits: str | None = typer.Option(None, help="Such as neck-few,mr-few. By default all."),
     methods: str = ",".join(METHODS),
     trial: bool = typer.Option(False, help="Score held-out training patients, to choose settings on."),
-    settings: Annotated[list[str] | None, typer.Option("--set", help="As for `nnseg run`.")] = None,
+    settings: Settings = None,
     timings: Timings = None,
     jobs: Jobs = 1,
 ) -> None:

@@ -14,6 +14,7 @@ from nnseg_ext.data.sources import Sources
 PLAIN = ("--set=method=supervised", "--set=atlas=false")
 
 
+Settings = Annotated[list[str] | None, Option("--set", help="As for `nnseg run`.")]
 Timings = Annotated[
     Path | None, Option(help="From `processor.py`. Plans are then for that processor, wherever they train.")
 ]

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import typer
-from commands import PLAIN, Jobs, Timings, nnseg, train
+from commands import PLAIN, Jobs, Settings, Timings, nnseg, train
 from matplotlib.figure import Figure
 from splits import Split, link
 
@@ -41,6 +41,11 @@ class Bench:
     split: Split
     seconds: float
     timings: Path | None
+    settings: list[str]
+
+    def train(self, sources: Sources, model: Path, seconds: float, *options: str) -> None:
+        own = dict.fromkeys([*options, *(f"--set={each}" for each in self.settings)])
+        train(sources, model, seconds, *own, timings=self.timings)
 
     @cached_property
     def files(self) -> dict[str, Path]:
@@ -51,13 +56,13 @@ class Bench:
         return {case: Names.read(self.split.names).read_labels(file) for case, file in self.files.items()}
 
     def everything(self, count: int, out: Path) -> Effort:
-        train(self.split.sources, out / "model", self.seconds, *PLAIN, timings=self.timings)
+        self.train(self.split.sources, out / "model", self.seconds, *PLAIN)
         return self._whole(list(self.files))
 
     def whole_scans(self, count: int, out: Path) -> Effort:
         cases = list(self.files)[: max(round(count / self.slices * len(self.files)), 1)]
         labels = link(self.split.sources.label_folders[0], cases, out / "labels")
-        train(replace(self.split.sources, labels=labels), out / "model", self.seconds, timings=self.timings)
+        self.train(replace(self.split.sources, labels=labels), out / "model", self.seconds)
         return self._whole(cases)
 
     def even(self, count: int, out: Path) -> Effort:
@@ -107,7 +112,7 @@ class Bench:
             earlier = ["--model", model, "--labels", rounds[0]] if len(rounds) > 1 else []
             nnseg("suggest", images, "--names", names, "--count", count, *earlier, "--out", rounds[-1])
         effort = annotate(rounds[-1], self.files, Names.read(names))
-        train(Sources(images, rounds, names), model, seconds, timings=self.timings)
+        self.train(Sources(images, rounds, names), model, seconds)
         return effort
 
     def _whole(self, cases: list[str]) -> Effort:
@@ -146,10 +151,14 @@ def main(
     budget: str = "10m",
     shares: str = "0.05,0.1,0.2",
     trial: bool = typer.Option(False, help="Score held-out training patients, to choose settings on."),
+    settings: Settings = None,
     timings: Timings = None,
     jobs: Jobs = 1,
 ) -> None:
-    bench, rows = Bench(Split.laid_out(data, split, out, trial), parse_budget(budget), timings), []
+    bench, rows = (
+        Bench(Split.laid_out(data, split, out, trial), parse_budget(budget), timings, settings or []),
+        [],
+    )
     runs = [(way, WAYS[way], float(share)) for share in shares.split(",") for way in WAYS]
 
     def run(way: str, label: Callable[[Bench, int, Path], Effort], share: float) -> dict[str, object]:
