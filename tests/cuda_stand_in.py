@@ -2,8 +2,7 @@
 
 Tensors that were sent to `cuda` stay in the processor's memory, and are marked by their storage. As on a
 GPU, they do not mix with others, have no `.numpy()`, and each read of a value counts as a wait. Mixed
-precision is float16, with a live gradient scaler. A graph repeats the operations that it recorded, on the
-same tensors and constants. It says nothing about a real GPU's speed or kernels.
+precision is float16, with a live gradient scaler. It says nothing about a real GPU's speed or kernels.
 """
 
 import weakref
@@ -13,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -29,7 +28,6 @@ def _is_cuda(value):
 class StandIn:
     def __init__(self):
         self.waits, self.operations, self._storages = 0, 0, weakref.WeakSet()
-        self.recording = None
 
     def holds(self, tensor):
         return tensor.untyped_storage() in self._storages
@@ -52,10 +50,7 @@ class _Operations(TorchDispatchMode):
         result = operation(*args, **(kwargs or {}))
         if any(marked):
             self.gpu.operations += 1
-            waits = operation.overloadpacket in (aten._local_scalar_dense, aten.nonzero)
-            self.gpu.waits += waits
-            if waits and self.gpu.recording is not None:
-                raise RuntimeError(f"{operation}: not permitted when stream is capturing")
+            self.gpu.waits += operation.overloadpacket in (aten._local_scalar_dense, aten.nonzero)
             mixes = any(
                 own.ndim and own.numel() and not held for own, held in zip(tensors, marked, strict=True)
             )
@@ -66,27 +61,7 @@ class _Operations(TorchDispatchMode):
                 for each in tree_leaves(result):
                     if isinstance(each, Tensor):
                         self.gpu.mark(each)
-        if self.gpu.recording is not None and not operation.is_view:
-            self.gpu.recording.append((operation, args, kwargs or {}, result))
         return result
-
-
-class _Graph:
-    def __init__(self):
-        self.operations, self._has_run = [], False
-
-    def pool(self):
-        return None
-
-    def replay(self):
-        with torch.no_grad(), torch._C.DisableTorchFunction(), _disable_current_modes():
-            # Recording has run it once already.
-            for operation, args, kwargs, result in self.operations if self._has_run else ():
-                again = operation(*args, **kwargs)
-                for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
-                    if isinstance(old, Tensor) and old is not new:
-                        old.copy_(new)
-        self._has_run = True
 
 
 class _Devices(TorchFunctionMode):
@@ -124,16 +99,7 @@ class _Devices(TorchFunctionMode):
 @contextmanager
 def stand_in():
     autocast, generator, gpu = torch.autocast, torch.Generator, StandIn()
-
-    @contextmanager
-    def record(graph, pool, **_):
-        with patch.object(gpu, "recording", graph.operations):
-            yield
-
     answers = {
-        "CUDAGraph": _Graph,
-        "graph": record,
-        "memory_reserved": lambda *_: 0,
         "is_available": lambda: True,
         "device_count": lambda: 1,
         "mem_get_info": lambda *_: (8 * 2**30,) * 2,

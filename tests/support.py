@@ -8,7 +8,6 @@ import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from unittest.mock import patch
 
 import nibabel as nib
 import numpy as np
@@ -24,7 +23,6 @@ from nnseg_ext.planning.hardware import Speed
 from nnseg_ext.planning.plan import plan
 from nnseg_ext.planning.settings import load_settings
 from nnseg_ext.training.fold import Fold
-from nnseg_ext.training.replay import Replay
 
 ROOT = Path(__file__).parents[1]
 DATASET = "Dataset501_Phantoms"
@@ -78,31 +76,6 @@ def make_trainer(fold, configuration, name=None, device=CPU):
         )
     trainer.quiet = True
     return trainer
-
-
-def weights_after_steps(fold, configuration, name, device, replays, **recipe):
-    """The trainer, and how far 8 steps move its weights, while rates, ramps and the kinds of batches vary."""
-    trainer = make_trainer(fold, configuration, name, device)
-    varied = {
-        "epochs": 1,
-        "steps_per_epoch": 8,
-        "unlabelled_share": 0.3,
-        "handover": 1.0,
-        "consistency_weight": 3,
-    }
-    trainer.recipe = trainer.recipe.model_copy(update=varied | recipe)
-    with patch.object(Replay, "__call__", Replay.__call__ if replays else lambda own, batch: own.step(batch)):
-        trainer.initialize()
-        # The first steps would else be skipped, while the scale falls.
-        trainer.grad_scaler._init_scale = 64.0
-        patches, before = trainer.training_patches(), _weights(trainer)
-        for step in range(8):
-            trainer.step(patches, step)
-    return trainer, _weights(trainer) - before
-
-
-def _weights(trainer):
-    return torch.cat([own.detach().flatten() for own in trainer.networks.parameters()])
 
 
 def execute(program, *arguments, workspace=None, check=True):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from cuda_stand_in import CUDA, stand_in
-from support import CPU, ModelledHardware, make_trainer, planned, stored, weights_after_steps
+from support import CPU, ModelledHardware, make_trainer, planned, stored
 
 from nnseg_ext.errors import InputError, MemoryShortError
 from nnseg_ext.inference.predict import predict
@@ -45,16 +45,6 @@ def test_a_step_stays_on_the_device_and_never_waits_for_it(copy, monkeypatch, co
         trainer.step(only(batch), 1)
         assert gpu.waits == waits and gpu.operations > 100
         assert batch.images.device == CUDA and patches.labelled.streams == (not room)
-
-
-@pytest.mark.parametrize("trainer_name", ["nnUNetTrainerStudent", "nnUNetTrainerMeanTeacher"])
-def test_recorded_steps_learn_as_single_ones_do(copy, trainer_name):
-    with stand_in():
-        (single, expected), (recorded, found) = (
-            weights_after_steps(copy, "3d_iso", trainer_name, CUDA, replays) for replays in (False, True)
-        )
-        assert recorded.update._take._recordings and not single.update._take._recordings
-        assert torch.dist(found, expected) < 0.01 * expected.norm()
 
 
 def only(batch):

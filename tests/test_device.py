@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import CPU, make_trainer, stored, volume, weights_after_steps
+from support import CPU, make_trainer, stored, volume
 
 from nnseg_ext.data.phantoms import NAMES
 from nnseg_ext.data.volumes import read_scan
@@ -49,33 +49,3 @@ def test_its_patches_are_the_cpus(copy, monkeypatch, room):
         assert found.images.device.type == trainer.device.type
         torch.testing.assert_close(found.images.cpu(), expected.images, atol=1e-2, rtol=0)
         assert (found.labels.cpu() == expected.labels).float().mean() > 0.999
-
-
-@pytest.mark.skipif(choose_device().type != "cuda", reason="only a CUDA GPU records steps")
-@pytest.mark.parametrize(
-    ("configuration", "name", "optimizer"),
-    [
-        ("2d", None, "adamw"),
-        ("expert_liver", None, "muon"),
-        ("3d_iso", "nnUNetTrainerStudent", "muon"),
-        ("3d_iso", "nnUNetTrainerMeanTeacher", "sgd"),
-        ("3d_iso", "nnUNetTrainerBidirectional", "sgd"),
-    ],
-)
-def test_recorded_steps_learn_as_single_ones_do(copy, configuration, name, optimizer):
-    (_, expected), (trainer, found) = (
-        weights_after_steps(copy, configuration, name, choose_device(), replays, optimizer=optimizer)
-        for replays in (False, True)
-    )
-    # A GPU's sums come in any order, and Muon enlarges what that changes.
-    assert trainer.update._take._recordings and torch.dist(found, expected) < 0.1 * expected.norm()
-
-
-def test_a_checkpoint_goes_on_without_the_device(copy, tmp_path):
-    trainer, _ = weights_after_steps(copy, "3d_iso", None, choose_device(), replays=True)
-    trainer.save_checkpoint(str(tmp_path / "checkpoint.pth"))
-    (resumed := make_trainer(copy, "3d_iso")).restore(tmp_path / "checkpoint.pth")
-    before = next(resumed.network.parameters()).clone()
-    assert torch.equal(before, next(trainer.network.parameters()).cpu())
-    assert resumed.step(resumed.training_patches(), 1).isfinite()
-    assert not torch.equal(before, next(resumed.network.parameters()))

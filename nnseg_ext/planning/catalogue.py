@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -37,27 +36,24 @@ class MethodSpec:
     step_cost: float = 1
     """In supervised steps."""
     title: str | None = None
-    replays: bool = False
-    """Whether a GPU may record a step and repeat it. All that varies must then be in tensors."""
     loop: str = "nnseg_ext.training.trainer:StageTrainer"
     stock_recipe: Mapping[str, Any] = field(default_factory=dict)
     """If nnU-Net's own loop runs it, the settings that this fixes."""
 
 
 _COMPARATORS = "nnseg_ext.training.comparators"
-_own = partial(MethodSpec, replays=True)
 METHODS = {
-    "teacher_student": _own(
+    "teacher_student": MethodSpec(
         "nnUNetTrainerStudent",
         "nnseg_ext.training.methods:PseudoLabelled",
         "pseudo_labels",
         title="teacher and student",
     ),
-    "supervised": _own("nnUNetTrainerGeneralist", title="supervised generalist"),
-    "entropy_min": _own("nnUNetTrainerEntropyMin", f"{_COMPARATORS}:EntropyMin", "scans", 1.05),
-    "mean_teacher": _own("nnUNetTrainerMeanTeacher", f"{_COMPARATORS}:MeanTeacher", "scans", 1.2),
-    "cross_pseudo": _own("nnUNetTrainerCrossPseudo", f"{_COMPARATORS}:CrossTeaching", "scans", 2),
-    "bidirectional": _own("nnUNetTrainerBidirectional", f"{_COMPARATORS}:Bidirectional", "scans", 2),
+    "supervised": MethodSpec("nnUNetTrainerGeneralist", title="supervised generalist"),
+    "entropy_min": MethodSpec("nnUNetTrainerEntropyMin", f"{_COMPARATORS}:EntropyMin", "scans", 1.05),
+    "mean_teacher": MethodSpec("nnUNetTrainerMeanTeacher", f"{_COMPARATORS}:MeanTeacher", "scans", 1.2),
+    "cross_pseudo": MethodSpec("nnUNetTrainerCrossPseudo", f"{_COMPARATORS}:CrossTeaching", "scans", 2),
+    "bidirectional": MethodSpec("nnUNetTrainerBidirectional", f"{_COMPARATORS}:Bidirectional", "scans", 2),
     "nnunet": MethodSpec(
         "nnUNetTrainerStock",
         loop="nnseg_ext.training.stock:StockTrainer",

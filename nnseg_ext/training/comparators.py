@@ -35,7 +35,7 @@ class MeanTeacher(Ramped):
     teacher: nn.Module
     steps: int
     """In the whole training."""
-    _decay: float | torch.Tensor = 0
+    _decay: float = 0
 
     @classmethod
     def of(cls, trainer: StageTrainer) -> Method:
@@ -44,8 +44,7 @@ class MeanTeacher(Ramped):
 
     def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
         # A plain mean of all steps so far, until that is the slower of the two.
-        taken = torch.as_tensor(batch.progress * self.steps).round()
-        self._decay = (1 - 1 / (taken + 1)).clamp(max=AVERAGING)
+        self._decay = min(1 - 1 / (round(batch.progress * self.steps) + 1), AVERAGING)
         logits, images = forward(batch.images), batch.images[batch.labelled :]
         own = _unlabelled(logits, batch).softmax(dim=1)
         target = own.detach()

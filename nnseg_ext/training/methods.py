@@ -26,8 +26,8 @@ class Batch:
     """The first this many patches carry true labels, and the rest pseudo-labels or none."""
     undrawn: torch.Tensor | None = None
     """(patch, class, ...): true where a voxel may belong to a class that nobody drew there."""
-    progress: float | torch.Tensor = 0
-    """The share of the training's steps that came before. A recorded step gets it as a tensor."""
+    progress: float = 0
+    """The share of the training's steps that came before."""
 
     def supervised_loss(self, logits: Logits, ce_weight: float) -> torch.Tensor:
         """On the patches with true labels."""
@@ -71,8 +71,8 @@ class Ramped(Method):
 
     consistency_weight: float
 
-    def weight(self, batch: Batch) -> float | torch.Tensor:
-        return self.consistency_weight * math.e ** (-5 * (1 - batch.progress) ** 2)
+    def weight(self, batch: Batch) -> float:
+        return self.consistency_weight * math.exp(-5 * (1 - batch.progress) ** 2)
 
 
 @dataclass

@@ -66,10 +66,4 @@ def set_learning_rates(optimizer: torch.optim.Optimizer, recipe: Recipe, step: i
     warmed = min((step + 1) / max(recipe.warmup * recipe.steps, 1), 1)
     decayed = (1 - step / recipe.steps) ** POLY_EXPONENT if recipe.schedule == "poly" else 1
     for group in optimizer.param_groups:
-        rate, device = group["peak"] * warmed * decayed, group["params"][0].device
-        if device.type != "cuda":
-            group["lr"] = rate
-        elif getattr(group["lr"], "device", None) == device:
-            group["lr"].fill_(rate)  # In place, where a recorded step reads it.
-        else:
-            group["lr"] = torch.full((), rate, device=device)
+        group["lr"] = group["peak"] * warmed * decayed

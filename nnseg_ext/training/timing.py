@@ -104,7 +104,7 @@ class LocalHardware:
         recipe = make_recipe(given, np.inf, 1, 1, patch, sided=False, deep_supervision=deep)
         network = build_network(configuration, channels, classes, deep)
         network = network.to(self.device) if plain else for_training(network, self.device)
-        update = Update([network], Method(recipe.ce_weight), recipe, self.device, not stock, not plain)
+        update = Update([network], Method(recipe.ce_weight), recipe, self.device, not plain)
         case = _made_up_case(patch, channels, classes)
         pool = Pool([""], lambda _: case, self.device, {"": undecided_table(classes, [1] * marginal)})
         patches = Patches(

@@ -107,8 +107,7 @@ class StageTrainer(PlannedTrainer):
         self.network = self.distributed(self.bare_network)
         self.method = resolve_name(self.stage.method.loss).of(self)
         self.networks = nn.ModuleList(filter(None, [self.network, self.method.companion()]))
-        replays = self.stage.method.replays and not self.is_ddp
-        self.update = Update(list(self.networks), self.method, self.recipe, self.device, replays)
+        self.update = Update(list(self.networks), self.method, self.recipe, self.device)
         self.optimizer, self.grad_scaler = self.update.optimizer, self.update.scaler
         self.was_initialized = True
 
@@ -264,7 +263,7 @@ class StageTrainer(PlannedTrainer):
         self._check_finite(loss)
         self.logger.log("epoch_start_timestamps", self.epoch.started, epoch)
         self.logger.log("train_losses", loss, epoch)
-        self.logger.log("lrs", float(self.optimizer.param_groups[0]["lr"]), epoch)
+        self.logger.log("lrs", self.optimizer.param_groups[0]["lr"], epoch)
         if held_out:
             self.network.eval()
             count = math.ceil(self.recipe.steps_per_epoch / STEPS_PER_VALIDATION_BATCH)

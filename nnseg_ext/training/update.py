@@ -12,7 +12,6 @@ from nnseg_ext.planning.plans import Recipe
 from nnseg_ext.training.losses import Logits
 from nnseg_ext.training.methods import Batch, Method
 from nnseg_ext.training.optimizers import make_optimizer, set_learning_rates
-from nnseg_ext.training.replay import Replay
 
 log = logging.getLogger(__name__)
 
@@ -26,26 +25,17 @@ class Update:
         method: Method,
         recipe: Recipe,
         device: torch.device,
-        replays: bool,
         mixed: bool = True,
     ) -> None:
-        """The first network predicts. With `replays`, a GPU records the step once and then repeats it."""
+        """The first network predicts."""
         self._networks, self._method, self._recipe, self._device = networks, method, recipe, device
-        self._mixed, cuda = mixed, device.type == "cuda"
+        self._mixed = mixed
         self.optimizer = make_optimizer(list(networks), recipe)
-        self.scaler = torch.amp.GradScaler("cuda", enabled=cuda)
-        self._take = Replay(self._learn, self.optimizer, device) if cuda and replays else self._learn
+        self.scaler = torch.amp.GradScaler("cuda", enabled=device.type == "cuda")
 
     def __call__(self, batch: Batch, step: int) -> torch.Tensor:
         """Gives the loss."""
         set_learning_rates(self.optimizer, self._recipe, step)
-        return self._take(batch)
-
-    def forward(self, images: torch.Tensor) -> Logits:
-        with mixed_precision(self._device, self._mixed):
-            return self._networks[0](images)
-
-    def _learn(self, batch: Batch) -> torch.Tensor:
         try:
             loss = self._backward(batch)
         except TorchDynamoException as error:
@@ -62,6 +52,10 @@ class Update:
         self.scaler.update()
         self._method.after_step()
         return loss.detach()
+
+    def forward(self, images: torch.Tensor) -> Logits:
+        with mixed_precision(self._device, self._mixed):
+            return self._networks[0](images)
 
     def _backward(self, batch: Batch) -> torch.Tensor:
         self.optimizer.zero_grad()

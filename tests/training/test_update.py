@@ -24,7 +24,7 @@ def test_a_network_that_fails_to_compile_trains_as_one_that_never_tried(caplog):
     )
     with torch.compiler.set_stance("default"):
         for network in (plain, compiled):
-            update = Update([network], Method(0.3), recipe, CPU, replays=True)
+            update = Update([network], Method(0.3), recipe, CPU)
             update(batch, 0), update(batch, 1)
     assert caplog.text.count("Compiling failed") == 1
     assert torch.equal(compiled[0].weight, plain[0].weight) and not torch.equal(plain[0].weight, before)
