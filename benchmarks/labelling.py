@@ -1,4 +1,4 @@
-"""Dice against a simulated annotator's effort, for four ways to choose what to draw.
+"""Dice against a simulated annotator's effort, for several ways to choose what to draw.
 
     python benchmarks/labelling.py DATA neck-all OUT --budget 10m --shares 0.05,0.1,0.2
 
@@ -87,6 +87,13 @@ class Bench:
         first = self._round(rounds[:1], count // 2, self.seconds / 2)
         return first + self._round(rounds, count - count // 2, self.seconds / 2)
 
+    def anew(self, count: int, out: Path) -> Effort:
+        """The slices of `suggest` in one training, which tells its choice from the cost of two short ones."""
+        effort, own = self.suggest(count, out / "rounds"), self.split.sources
+        rounds = [out / "rounds/round1", out / "rounds/round2"]
+        self.train(Sources(own.images, rounds, self.split.names), out / "model", self.seconds)
+        return effort
+
     @property
     def slices(self) -> int:
         return sum(len(labels.voxels) for labels in self.truth.values())
@@ -127,6 +134,7 @@ WAYS = {
     "even spreading": Bench.even,
     "random through structures": Bench.random,
     "suggest": Bench.suggest,
+    "suggest, trained anew": Bench.anew,
 }
 
 
@@ -139,7 +147,7 @@ def plot(table: pd.DataFrame, file: Path) -> None:
         panel.grid(alpha=0.3)
     figure.axes[0].set_ylabel("Dice (%)")
     figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False
+        *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
     )
     figure.savefig(file, dpi=110)
 
