@@ -66,9 +66,15 @@ def read_checkpoint(file: Path) -> dict[str, Any]:
 
 def provenance(checkpoint: Path) -> dict[str, Any]:
     """What our trainers add: a `version`, the `run` and what it was `made_from`."""
-    return _provenance(checkpoint, stamp(checkpoint))
+    return _records(checkpoint, stamp(checkpoint))[0]
+
+
+def training_history(checkpoint: Path) -> dict[str, list[float]]:
+    """What nnU-Net's logger holds for each epoch."""
+    return _records(checkpoint, stamp(checkpoint))[1]
 
 
 @lru_cache(maxsize=1024)
-def _provenance(checkpoint: Path, _stamp: str) -> dict[str, Any]:
-    return read_checkpoint(checkpoint)["init_args"].get("nnseg", {})
+def _records(checkpoint: Path, _stamp: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    content = read_checkpoint(checkpoint)
+    return content["init_args"].get("nnseg", {}), content["logging"]

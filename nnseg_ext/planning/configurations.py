@@ -1,7 +1,9 @@
 """nnU-Net configurations for a given spacing and size."""
 
+import json
 import math
 from collections.abc import Sequence
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -115,9 +117,7 @@ class ConfigurationPlanner(ExperimentPlanner):
         # nnU-Net's own sets the thread count from nnUNet_n_proc_DA, which fails where that is 0.
         if math.prod(patch) > self.max_voxels:
             return math.inf
-        with torch.device("meta"):
-            network = get_network_from_plans(name, settings, imports, channels, classes, allow_init=False)
-        return network.compute_conv_feature_map_size(patch)
+        return _feature_count(tuple(patch), channels, classes, name, json.dumps(settings), imports)
 
     def determine_resampling(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         return *_linear(is_seg=False), *_linear(is_seg=True)
@@ -128,6 +128,18 @@ class ConfigurationPlanner(ExperimentPlanner):
 
 class ResidualPlanner(ConfigurationPlanner, ResEncUNetPlanner):
     """The same, for nnU-Net's residual encoder."""
+
+
+@cache
+def _feature_count(
+    patch: tuple[int, ...], channels: int, classes: int, name: str, settings: str, imports: tuple
+) -> float:
+    """One plan asks for the same network many times, and building it is most of the planner's work."""
+    with torch.device("meta"):
+        network = get_network_from_plans(
+            name, json.loads(settings), imports, channels, classes, allow_init=False
+        )
+    return network.compute_conv_feature_map_size(patch)
 
 
 def _linear(is_seg: bool) -> tuple[Any, dict[str, bool]]:

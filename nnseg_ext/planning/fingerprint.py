@@ -1,6 +1,7 @@
 """What the planner knows of a data set: nnU-Net's fingerprint, from annotated voxels only, and more."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,12 @@ class Fingerprint:
         """For each channel, whether all scans are in Hounsfield units."""
         return tuple(np.all([facts.hounsfield for facts in self.cases], axis=0).tolist())
 
+    @cached_property
+    def intensities(self) -> dict[str, dict[str, float]]:
+        """By channel, nnU-Net's statistics of the annotated structures."""
+        samples = np.concatenate([f.intensities for f in self.cases if f.intensities is not None], axis=1)
+        return {str(channel): _statistics(values.astype(float)) for channel, values in enumerate(samples)}
+
     def class_shares(self) -> list[float]:
         voxels = 1 + np.sum([f.class_voxels[:-1] for f in self.cases if f.class_voxels is not None], axis=0)
         return (voxels / voxels.sum()).tolist()
@@ -83,13 +90,10 @@ class Fingerprint:
         def ordered(values: tuple[Any, ...], grid: Grid) -> list[Any]:
             return [values[axis] for axis in (range(3) if reoriented else np.argsort(grid.stored_axes)[::-1])]
 
-        samples = np.concatenate([f.intensities for f in self.cases if f.intensities is not None], axis=1)
         return {
             "spacings": [ordered(facts.grid.spacing, facts.grid) for facts in self.labelled],
             "shapes_after_crop": [ordered(facts.shape, facts.grid) for facts in self.labelled],
-            "foreground_intensity_properties_per_channel": {
-                str(channel): _statistics(values.astype(float)) for channel, values in enumerate(samples)
-            },
+            "foreground_intensity_properties_per_channel": self.intensities,
             "median_relative_size_after_cropping": float(
                 np.median([np.prod(np.divide(facts.shape, facts.grid.shape)) for facts in self.labelled])
             ),

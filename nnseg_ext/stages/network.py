@@ -13,7 +13,7 @@ import torch
 from nnseg_ext.data.artifacts import Key
 from nnseg_ext.data.files import digest
 from nnseg_ext.errors import InputError
-from nnseg_ext.inference.checkpoints import FINAL, provenance, read_checkpoint
+from nnseg_ext.inference.checkpoints import FINAL, provenance, read_checkpoint, training_history
 from nnseg_ext.inference.labelling import label_scan
 from nnseg_ext.inference.segmenter import Options, Segmenter
 from nnseg_ext.networks.build import Weights, start_at_priors
@@ -229,7 +229,7 @@ class NetworkStage(Stage):
         return Segmenter.planned(self.fold.plans, self.name, [self.weights()], Options(device, mirror=False))
 
     def history(self) -> dict[str, list[float]]:
-        return read_checkpoint(self.checkpoint())["logging"]
+        return training_history(self.checkpoint())
 
     def seconds(self) -> float:
         history = self.history()
