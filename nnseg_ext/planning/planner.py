@@ -67,7 +67,7 @@ class Planner:
     validation: list[str] | None = None
     """The validation cases of fold 0, if the folds are made already."""
     refits: bool = False
-    """Whether the model ends by training on those too, where the settings do not say."""
+    """Whether it ends as `nnseg run` does, by training on those too and filling in partial labels."""
     method_reason: str = "set by you or the preset"
     validates: bool = False
     decisions: list[Decision] = field(default_factory=list)
@@ -143,11 +143,6 @@ class Planner:
             # Each network runs once on each validation case.
             every_case = sum(self.predict_seconds(size, fingerprint.labelled) for size in self.sized.values())
             overhead += every_case / min(settings.folds, len(self.cohort.patients))
-        if self.refits and self.method.reads != "pseudo_labels" and "student" in self.sized:
-            completed = [
-                facts for facts in fingerprint.labelled if facts.case.name in self.cohort.to_complete
-            ]
-            overhead += self.predict_seconds(self.sized["student"], completed)
         training = max(self.seconds - overhead, self.seconds * MIN_TRAINING_SHARE)
 
         configurations = {}
@@ -393,9 +388,7 @@ class Planner:
             "configurations": configurations,
             "experiment_planner_used": "ExperimentPlanner",
             "label_manager": "LabelManager",
-            "foreground_intensity_properties_per_channel": self.start.intensities
-            if self.start
-            else stock["foreground_intensity_properties_per_channel"],
+            "foreground_intensity_properties_per_channel": (self.start or self.fingerprint).intensities,
             "nnseg": pipeline.model_dump(),
         }
         # Through JSON, so that these plans equal the ones read back from the file.

@@ -65,6 +65,14 @@ class Student(NetworkStage):
         return with_room_for_unlabelled(planner, size)
 
     @classmethod
+    def reserve(cls, planner: Planner) -> float:
+        """Without a teacher, `nnseg run` ends by filling in the partial labels with this network."""
+        if not planner.refits or planner.method.reads == "pseudo_labels":
+            return 0
+        scans = [own for own in planner.fingerprint.labelled if own.case.name in planner.cohort.to_complete]
+        return planner.predict_seconds(planner.sized[cls.title], scans)
+
+    @classmethod
     def plan(cls, planner: Planner, given: StudentSettings, seconds: float) -> Planned:
         size, method, sizer = planner.sized[cls.title], planner.method, planner.sizer
         own, step = size.configuration, size.speed.step * method.step_cost
