@@ -39,7 +39,8 @@ class WinogradConv(nn.Module):
     @staticmethod
     def can_replace(layer: nn.Module) -> bool:
         return (
-            type(layer) is nn.Conv3d
+            math.isfinite(MIN_PRODUCTS)
+            and type(layer) is nn.Conv3d
             and (layer.kernel_size, layer.groups, layer.padding_mode) == ((3, 3, 3), 1, "zeros")
             and layer.stride == layer.dilation == layer.padding == (1, 1, 1)
             and min(layer.in_channels, layer.out_channels) >= MIN_CHANNELS
