@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 from dataclasses import replace
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from unittest.mock import patch
 
@@ -52,6 +53,13 @@ def pytest_collection_modifyitems(items):
 def brief_trials():
     """Tests fix their steps, so one rough timing of each network is enough."""
     with patch.multiple(timing, WARM_UP_RUNS=0, TRIAL_RUNS=(1, 1)):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def listing_by_threads():
+    """nnU-Net's planner forks eight times to list a folder, which takes seconds from a process of tests."""
+    with patch("nnunetv2.utilities.utils.Pool", ThreadPool):
         yield
 
 

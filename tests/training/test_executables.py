@@ -29,6 +29,12 @@ def train(fold, configuration, trainer, *options, name=0, check=True):
     return execute("nnUNetv2_train", *arguments, workspace=fold.workspace, check=check)
 
 
+def train_here(fold, configuration, trainer, **options):
+    """What the executable calls, without its ten seconds of imports."""
+    with fold.workspace.activated():
+        run_training("501", configuration, 0, trainer, "nnsegPlans", device=CPU, **options)
+
+
 def results(fold, configuration, trainer):
     return fold.workspace.results / DATASET / f"{trainer}__nnsegPlans__{configuration}"
 
@@ -36,8 +42,9 @@ def results(fold, configuration, trainer):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, cohort):
     fold = planned(tmp_path_factory.mktemp("executables"), cohort.sources)
+    # These two make pseudo-labels and an atlas, so they load most of the package.
     for line in LINES:
-        train(fold, *line)
+        (train if line in (LINES[1], LINES[4]) else train_here)(fold, *line)
     return fold
 
 
@@ -49,9 +56,7 @@ def test_line_trains_continues_and_validates(trained, line, capsys):
     assert read_checkpoint(folder / FINAL)["current_epoch"] == epochs
 
     def again(**options):
-        """What the executable calls, without its ten seconds of imports."""
-        with trained.workspace.activated():
-            run_training("501", line[0], 0, line[1], "nnsegPlans", device=CPU, **options)
+        train_here(trained, *line, **options)
         return capsys.readouterr().out
 
     # Make it look as if the run had been stopped after its first epoch.
