@@ -35,6 +35,18 @@ def test_leaving_out_the_air_keeps_the_organs(learned, labelled_cohort):
     assert np.count_nonzero(found) == np.count_nonzero(found[:, 20:-20, 20:-20])
 
 
+def test_a_checkpoint_goes_on_without_the_device(copy, tmp_path):
+    trainer = make_trainer(copy, "3d_iso", device=choose_device())
+    trainer.initialize()
+    trainer.step(trainer.training_patches(), 0)
+    trainer.save_checkpoint(str(tmp_path / "checkpoint.pth"))
+    (resumed := make_trainer(copy, "3d_iso")).restore(tmp_path / "checkpoint.pth")
+    before = next(resumed.network.parameters()).clone()
+    assert torch.equal(before, next(trainer.network.parameters()).cpu())
+    assert resumed.step(resumed.training_patches(), 1).isfinite()
+    assert not torch.equal(before, next(resumed.network.parameters()))
+
+
 @pytest.mark.skipif(choose_device() == CPU, reason="there is no other device")
 @pytest.mark.parametrize("room", [0, 2**30], ids=["streamed", "held"])
 def test_its_patches_are_the_cpus(copy, monkeypatch, room):
