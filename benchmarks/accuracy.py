@@ -22,7 +22,7 @@ from splits import Split
 from nnseg_ext.evaluation.statistics import ALPHA, resamples
 from nnseg_ext.planning.settings import parse_budget
 
-METHODS = {"default": (), "plain": PLAIN, "nnunet": ("--set=method=nnunet", "--set=atlas=false")}
+METHODS = {"default": (), "plain": PLAIN, "nnunet": ("method=nnunet", "atlas=false")}
 
 
 def row(name: str, scores: pd.DataFrame, seconds: Mapping[str, float]) -> list[str]:
@@ -67,8 +67,7 @@ def main(
     def run(name: str, method: str) -> float:
         split, model = laid_out[name], out / name / "models" / method
         seconds = parse_budget(budgets[max(filter(name.startswith, budgets), key=len)])
-        options = (*METHODS[method], *(f"--set={each}" for each in settings or ()))
-        taken = train(split.sources, model, seconds, *options, timings=timings)
+        taken = train(split.sources, model, seconds, *METHODS[method], *settings or (), timings=timings)
         nnseg("predict", model, split.scans, out / name / method)
         return taken
 

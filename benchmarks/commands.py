@@ -11,7 +11,7 @@ from typer import Option
 from nnseg_ext.data.artifacts import remembered
 from nnseg_ext.data.sources import Sources
 
-PLAIN = ("--set=method=supervised", "--set=atlas=false")
+PLAIN = ("method=supervised", "atlas=false")
 
 
 Settings = Annotated[list[str] | None, Option("--set", help="As for `nnseg run`.")]
@@ -32,12 +32,13 @@ def nnseg(*arguments: object, timings: Path | None = None) -> float:
 
 
 def train(
-    sources: Sources, model: Path, seconds: float, *options: object, timings: Path | None = None
+    sources: Sources, model: Path, seconds: float, *settings: str, timings: Path | None = None
 ) -> float:
     """Once. Gives the seconds that this took."""
     own: list[object] = [each for folder in sources.label_folders for each in ("--labels", folder)]
     own += ["--slices", sources.slices] if sources.slices else []
     own += {None: [], True: ["--sparse"], False: ["--dense"]}[sources.sparse]
-    arguments = sources.images, *own, "--names", sources.names, "--budget", f"{seconds:.0f}s", *options
+    own += [f"--set={each}" for each in settings]
+    arguments = sources.images, *own, "--names", sources.names, "--budget", f"{seconds:.0f}s"
     record = model.with_name(f".{model.name}.{len(sources.label_folders)}.seconds")
     return remembered(record, None, lambda: nnseg("run", *arguments, "--out", model, timings=timings))

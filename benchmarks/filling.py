@@ -48,7 +48,7 @@ def main(images: Path, labels: Path, names: Path, out: Path, every: int = 10, bu
     (out / "slices.json").write_text(json.dumps(listed))
     sparse = Sources(out / "images", out / "labels", names, slices=out / "slices.json")
     # Validation patients would get no completed label map.
-    train(sparse, out / "model", parse_budget(budget), "--set=min_validation_patients=1000")
+    train(sparse, out / "model", parse_budget(budget), "min_validation_patients=1000")
 
     rows = []
     for name, (classes, kept) in truth.items():

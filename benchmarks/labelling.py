@@ -3,10 +3,11 @@
     python benchmarks/labelling.py DATA neck-all OUT --budget 10m --shares 0.05,0.1,0.2
 
 DATA is as for `accuracy.py`, and the split's labels are hidden from all but the annotator. Each way asks for
-the same share of all slices, and trains for the same time in all. `suggest` spends both in two rounds. The
+the same share of all slices, and trains for the same time in all. The loop spends both in two rounds. The
 last row is a plain U-Net on all labels. It writes `effort.csv` and `effort.png`. The same command resumes.
 """
 
+import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ from commands import PLAIN, Jobs, Settings, Timings, nnseg, train
 from matplotlib.figure import Figure
 from splits import Split, link
 
+from nnseg_ext.data.files import staged
+from nnseg_ext.data.locks import locked
 from nnseg_ext.data.names import Names
 from nnseg_ext.data.rounds import COLUMNS, DONE, TASKS
 from nnseg_ext.data.sources import Sources
@@ -43,9 +46,8 @@ class Bench:
     timings: Path | None
     settings: list[str]
 
-    def train(self, sources: Sources, model: Path, seconds: float, *options: str) -> None:
-        own = dict.fromkeys([*options, *(f"--set={each}" for each in self.settings)])
-        train(sources, model, seconds, *own, timings=self.timings)
+    def train(self, sources: Sources, model: Path, seconds: float, *settings: str) -> None:
+        train(sources, model, seconds, *settings, *self.settings, timings=self.timings)
 
     @cached_property
     def files(self) -> dict[str, Path]:
@@ -82,17 +84,11 @@ class Bench:
         write_table(out / "round1" / TASKS, COLUMNS, ((case, "axial", at) for case, at in sorted(chosen)))
         return self._round([out / "round1"], count, self.seconds)
 
-    def suggest(self, count: int, out: Path) -> Effort:
-        rounds = [out / "round1", out / "round2"]
-        first = self._round(rounds[:1], count // 2, self.seconds / 2)
-        return first + self._round(rounds, count - count // 2, self.seconds / 2)
+    def spread(self, count: int, out: Path) -> Effort:
+        return self._two_rounds(count, out, "spread")
 
-    def anew(self, count: int, out: Path) -> Effort:
-        """The slices of `suggest` in one training, which tells its choice from the cost of two short ones."""
-        effort, own = self.suggest(count, out / "rounds"), self.split.sources
-        rounds = [out / "rounds/round1", out / "rounds/round2"]
-        self.train(Sources(own.images, rounds, self.split.names), out / "model", self.seconds)
-        return effort
+    def doubt(self, count: int, out: Path) -> Effort:
+        return self._two_rounds(count, out, "doubt")
 
     @property
     def slices(self) -> int:
@@ -113,10 +109,22 @@ class Bench:
         )
         return 100 * float(pd.read_csv(out / "scores/leaderboard.csv")["dice_mean"][0])
 
-    def _round(self, rounds: list[Path], count: int, seconds: float) -> Effort:
-        images, names, model = self.split.sources.images, self.split.names, rounds[0].with_name("model")
+    def _two_rounds(self, count: int, out: Path, by: str) -> Effort:
+        """Both choices go on from the same first round and model."""
+        first = out.with_name(f"first-{count}")
+        with locked(first, wait=True):
+            effort = self._round([first / "round1"], count // 2, self.seconds / 2)
+            if not out.exists():
+                with staged(out) as draft:
+                    for name in ("model", "model.work"):
+                        shutil.copytree(first / name, draft / name, symlinks=True)
+        rounds = [first / "round1", out / "round2"]
+        return effort + self._round(rounds, count - count // 2, self.seconds / 2, by)
+
+    def _round(self, rounds: list[Path], count: int, seconds: float, by: str | None = None) -> Effort:
+        images, names, model = self.split.sources.images, self.split.names, rounds[-1].with_name("model")
         if not rounds[-1].exists():
-            earlier = ["--model", model, "--labels", rounds[0]] if len(rounds) > 1 else []
+            earlier = ["--model", model, "--labels", rounds[0], "--by", by] if by else []
             nnseg("suggest", images, "--names", names, "--count", count, *earlier, "--out", rounds[-1])
         effort = annotate(rounds[-1], self.files, Names.read(names))
         self.train(Sources(images, rounds, names), model, seconds)
@@ -133,8 +141,8 @@ WAYS = {
     "whole scans": Bench.whole_scans,
     "even spreading": Bench.even,
     "random through structures": Bench.random,
-    "suggest": Bench.suggest,
-    "suggest, trained anew": Bench.anew,
+    "two rounds, spread": Bench.spread,
+    "two rounds, by doubt": Bench.doubt,
 }
 
 

@@ -92,9 +92,10 @@ def suggest(
     out: Annotated[Path, Option(file_okay=False, help="The new round's folder.")],
     names: NamesFile = None,
     count: Annotated[int, Option(help="How many slices to ask for.")] = 40,
-    model: Annotated[
-        Path | None, Option(exists=True, help="Chooses the slices, and proposes their labels.")
-    ] = None,
+    model: Annotated[Path | None, Option(exists=True, help="Proposes the slices' labels.")] = None,
+    by: Annotated[
+        Literal["spread", "doubt"], Option(help="Spread the slices evenly, or follow the model's doubt.")
+    ] = "spread",
     labels: Annotated[list[Path] | None, LABELS] = None,
     plane: Annotated[
         Literal["axial", "coronal", "sagittal"] | None,
@@ -127,7 +128,16 @@ def suggest(
         reuse_freed_memory()
     sources = Sources(images, labels or (), names, None, sparse, slices, cases=cases, orientation=orientation)
     suggest.suggest(
-        sources, out, count, model, plane, (low / 100, high / 100), file_format, device, trained_orientation
+        sources,
+        out,
+        count,
+        model,
+        plane,
+        (low / 100, high / 100),
+        file_format,
+        device,
+        trained_orientation,
+        by,
     )
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from nnseg_ext.reports.page import Table
 
 if TYPE_CHECKING:
     from nnseg_ext.inference.model import Predictor
+    from nnseg_ext.labelling.proposals import Prediction
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ def suggest(
     file_format: results.Format = "seg.nrrd",
     device: str | None = None,
     trained_orientation: str | None = None,
+    by: Literal["spread", "doubt"] = "spread",
 ) -> list[Request]:
     """Choose slices to draw, and write them as a round that `run` takes as labels.
 
@@ -58,12 +60,13 @@ def suggest(
         sources: The scans, and all labels and rounds so far. Without a model or a round it needs `names`.
         out: A new folder.
         count: How many slices to ask for.
-        model: Chooses the slices, and proposes their labels. Without one they are spread evenly.
+        model: Proposes the slices' labels.
         plane: `axial`, `coronal` or `sagittal`. By default axial, or the plane of a scan's thick slices.
         within: The part of each scan to choose from, from 0 at the feet, back or left to 1.
         file_format: Of the proposals: `seg.nrrd`, `nifti`, `nrrd`, `dicom-seg` or `rtstruct`.
         device: `cuda`, `mps` or `cpu`. By default the best one present.
         trained_orientation: How a plain nnU-Net model's training scans were stored, such as `LPS`.
+        by: Whether the slices are spread evenly, or chosen by the model's doubt.
 
     Returns:
         The rows of `tasks.csv`, the most useful first.
@@ -73,6 +76,8 @@ def suggest(
     """
     out, problems = Path(out), Problems()
     _check_request(out, count, plane, within)
+    if by not in ("spread", "doubt" if model else "spread"):
+        raise InputError(f"Slices cannot be chosen by {by}. Use --by spread, or --by doubt with a --model.")
     predictor = None
     if model:
         from nnseg_ext.inference.folder import load_model  # These load torch, which is slow.
@@ -116,7 +121,9 @@ def suggest(
         job = _Job(
             scans, history, candidates, axes, RoundWriter(Round(draft), names.as_in_results, file_format)
         )
-        requests = job.by_model(predictor, count) if predictor else job.evenly(count)
+        requests = (
+            job.by_doubt(predictor, count) if predictor and by == "doubt" else job.evenly(predictor, count)
+        )
         job.writer.finish(requests, verdict if predictor else None, table)
     if table:
         print_table(
@@ -141,51 +148,49 @@ class _Job:
     axes: Mapping[str, int]
     writer: RoundWriter
 
-    def evenly(self, count: int) -> list[Request]:
+    def evenly(self, model: "Predictor | None", count: int) -> list[Request]:
         order, chosen = quotas(self.candidates, count), {}
         counts = Counter(order)
-        for number, case in enumerate(track(counts, "Writing")):
-            scan, axis = (
-                read_scan(self.scans[case].channels, self.history.sources.orientation),
-                self.axes[case],
-            )
-            chosen[case] = spread(
-                self.candidates[case], _body(scan, axis), counts[case], (0.5 + number * GOLDEN) % 1
-            )
-            self._write(case, scan, None, chosen[case])
+        for number, case in enumerate(track(counts, "Predicting" if model else "Writing")):
+            scan, axis, phase = self._read(case), self.axes[case], (0.5 + number * GOLDEN) % 1
+            chosen[case] = spread(self.candidates[case], _body(scan, axis), counts[case], phase)
+            classes = self._predict(model, case, scan).classes(scan.grid.shape) if model else None
+            self._write(case, scan, classes, chosen[case])
         return [
             Request(case, (self.axes[case], chosen[case].pop(0)), "spread over patients and the body")
             for case in order
         ]
 
-    def by_model(self, model: "Predictor", count: int) -> list[Request]:
-        from nnseg_ext.inference.predict import read_like_training
-        from nnseg_ext.labelling.proposals import Prediction
-
-        names, orientation, predictions = self.history.names, self.history.sources.orientation, {}
-        for case in track(
-            dict.fromkeys(quotas(self.candidates, math.ceil(SCANS_PER_SLICE * count))), "Predicting"
-        ):
-            files = self.scans[case].channels
-            with enough_memory(files[0], "Free some, or crop the scan."):
-                scan = read_like_training(files, model.hounsfield, orientation)
-                predictions[case] = Prediction.of(model, scan, names, self.axes[case])
+    def by_doubt(self, model: "Predictor", count: int) -> list[Request]:
+        names = self.history.names
+        cases = dict.fromkeys(quotas(self.candidates, math.ceil(SCANS_PER_SLICE * count)))
+        predictions = {
+            case: self._predict(model, case, self._read(case)) for case in track(cases, "Predicting")
+        }
         outlines = sum((own.outlines for own in self.history.scans.values()), Counter[int]())
         doubts = {case: own.doubts for case, own in predictions.items()}
         chosen = by_doubt(
             self.candidates, doubts, [outlines[label] for label in names.classes.values()], count
         )
         for case in track(dict.fromkeys([case for case, *_ in chosen]), "Writing"):
-            scan, slices = (
-                read_scan(self.scans[case].channels, orientation),
-                [i for own, i, _ in chosen if own == case],
-            )
+            scan, slices = self._read(case), [index for own, index, _ in chosen if own == case]
             self._write(case, scan, predictions[case].classes(scan.grid.shape), slices)
         reasons = {label: f"the model is unsure of {name}" for name, label in names.classes.items()}
         return [
             Request(case, (self.axes[case], index), reasons.get(label or 0, "the model finds nothing here"))
             for case, index, label in chosen
         ]
+
+    def _read(self, case: str) -> Volume:
+        return read_scan(self.scans[case].channels, self.history.sources.orientation)
+
+    def _predict(self, model: "Predictor", case: str, scan: Volume) -> "Prediction":
+        from nnseg_ext.inference.predict import check_like_training
+        from nnseg_ext.labelling.proposals import Prediction
+
+        with enough_memory(file := self.scans[case].channels[0], "Free some, or crop the scan."):
+            check_like_training(scan, model.hounsfield, file)
+            return Prediction.of(model, scan, self.history.names, self.axes[case])
 
     def _write(self, case: str, scan: Volume, classes: np.ndarray | None, indices: Sequence[int]) -> None:
         # What a person has drawn across these slices need not be drawn again.

@@ -229,13 +229,16 @@ def test_a_dicom_scan_goes_round_in_dicom(tmp_path, file_format):
     assert np.array_equal(grid.from_stored(codes), np.where(seen, drawn.voxels, NAMES.ignore))
 
 
+@pytest.mark.parametrize("by", ["spread", "doubt"])
 def test_a_models_proposals_count_only_where_a_person_looked_and_are_then_scored(
-    learned, patients, first, open_page, caplog
+    learned, patients, first, open_page, caplog, by
 ):
     annotate(first, truth(patients), NAMES)
     images, second = patients / "images", first.with_name("round2")
-    nnseg.suggest(Sources(images, [first]), second, 9, model=learned)
+    nnseg.suggest(Sources(images, [first]), second, 9, model=learned, by=by)
     rows = tasks(second)
+    nnseg.suggest(Sources(images, [first]), first.with_name("without"), 9)
+    assert (rows == tasks(first.with_name("without"))) == (by == "spread")
     assert not {tuple(row.values())[:3] for row in rows} & {tuple(row.values())[:3] for row in tasks(first)}
     assert set(Counter(row["case"] for row in rows)) == set(CASES)
     results = dict(zip(CASES, nnseg.predict(learned, images, first.with_name("results")), strict=True))
@@ -257,6 +260,11 @@ def test_a_models_proposals_count_only_where_a_person_looked_and_are_then_scored
     caplog.set_level("INFO", "nnseg_ext")
     nnseg.suggest(Sources(images, [first, second]), first.with_name("round3"), 3, model=learned)
     assert "The last proposals matched their corrections at Dice" in caplog.text
+
+
+def test_doubt_needs_a_model(patients, tmp_path):
+    with pytest.raises(InputError, match="--by doubt with a --model"):
+        nnseg.suggest(Sources(patients / "images", names=NAMES), tmp_path / "round", by="doubt")
 
 
 def test_the_simulated_annotator_leaves_what_is_close_and_pays_for_the_rest():
