@@ -92,10 +92,15 @@ def suggest(
     out: Annotated[Path, Option(file_okay=False, help="The new round's folder.")],
     names: NamesFile = None,
     count: Annotated[int, Option(help="How many slices to ask for.")] = 40,
-    model: Annotated[Path | None, Option(exists=True, help="Proposes the slices' labels.")] = None,
+    model: Annotated[
+        Path | None, Option(exists=True, help="Chooses the slices, and proposes their labels.")
+    ] = None,
     by: Annotated[
-        Literal["spread", "doubt"], Option(help="Spread the slices evenly, or follow the model's doubt.")
-    ] = "spread",
+        Literal["spread", "doubt"] | None,
+        Option(
+            case_sensitive=False, help="How to choose. Default: by doubt with a model, else spread evenly."
+        ),
+    ] = None,
     labels: Annotated[list[Path] | None, LABELS] = None,
     plane: Annotated[
         Literal["axial", "coronal", "sagittal"] | None,

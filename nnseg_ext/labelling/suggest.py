@@ -52,7 +52,7 @@ def suggest(
     file_format: results.Format = "seg.nrrd",
     device: str | None = None,
     trained_orientation: str | None = None,
-    by: Literal["spread", "doubt"] = "spread",
+    by: Literal["spread", "doubt"] | None = None,
 ) -> list[Request]:
     """Choose slices to draw, and write them as a round that `run` takes as labels.
 
@@ -60,13 +60,13 @@ def suggest(
         sources: The scans, and all labels and rounds so far. Without a model or a round it needs `names`.
         out: A new folder.
         count: How many slices to ask for.
-        model: Proposes the slices' labels.
+        model: Chooses the slices, and proposes their labels.
         plane: `axial`, `coronal` or `sagittal`. By default axial, or the plane of a scan's thick slices.
         within: The part of each scan to choose from, from 0 at the feet, back or left to 1.
         file_format: Of the proposals: `seg.nrrd`, `nifti`, `nrrd`, `dicom-seg` or `rtstruct`.
         device: `cuda`, `mps` or `cpu`. By default the best one present.
         trained_orientation: How a plain nnU-Net model's training scans were stored, such as `LPS`.
-        by: Whether the slices are spread evenly, or chosen by the model's doubt.
+        by: `spread` the slices evenly, or follow a model's `doubt`, which is the default with one.
 
     Returns:
         The rows of `tasks.csv`, the most useful first.
@@ -76,7 +76,7 @@ def suggest(
     """
     out, problems = Path(out), Problems()
     _check_request(out, count, plane, within)
-    if by not in ("spread", "doubt" if model else "spread"):
+    if by not in (None, "spread", "doubt" if model else None):
         raise InputError(f"Slices cannot be chosen by {by}. Use --by spread, or --by doubt with a --model.")
     predictor = None
     if model:
@@ -122,7 +122,7 @@ def suggest(
             scans, history, candidates, axes, RoundWriter(Round(draft), names.as_in_results, file_format)
         )
         requests = (
-            job.by_doubt(predictor, count) if predictor and by == "doubt" else job.evenly(predictor, count)
+            job.by_doubt(predictor, count) if predictor and by != "spread" else job.evenly(predictor, count)
         )
         job.writer.finish(requests, verdict if predictor else None, table)
     if table:

@@ -229,7 +229,7 @@ def test_a_dicom_scan_goes_round_in_dicom(tmp_path, file_format):
     assert np.array_equal(grid.from_stored(codes), np.where(seen, drawn.voxels, NAMES.ignore))
 
 
-@pytest.mark.parametrize("by", ["spread", "doubt"])
+@pytest.mark.parametrize("by", ["spread", None])
 def test_a_models_proposals_count_only_where_a_person_looked_and_are_then_scored(
     learned, patients, first, open_page, caplog, by
 ):
